@@ -13,7 +13,7 @@ from benchmarks.data import Matrix, compiled
 from benchmarks.harness import Contender, Loader, Program
 from benchmarks.programs import Workload
 from jaxmma._src import formats
-from jaxmma._src.backends import plan
+from jaxmma._src.backends import conversions, plan
 from jaxmma._src.backends.target import default_target
 
 Shape = tuple[int, int]
@@ -95,7 +95,7 @@ def _conversion(
 ) -> Contender:
     def compile() -> Loader:
         error = compiled(differences, result.abstract, *work.abstract)
-        kernel = plan.XLA if plan.target_refusal(default_target()) else "native"
+        kernel = plan.XLA if conversions.refusal(default_target()) else "native"
         return programs.build(work, programs.each(call), error, kernel=kernel)
 
     return Contender(name, compile, 0, 0, work.bytes)

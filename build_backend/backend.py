@@ -1,4 +1,4 @@
-"""scikit-build-core, with the requirements that only a CUDA build has."""
+"""scikit-build-core, with the requirements that depend on what is built."""
 
 import os
 
@@ -39,15 +39,15 @@ _COMPILER = [
 ]
 
 
-def _cuda_requirements() -> list[str]:
+def _requirements() -> list[str]:
     if not toolchain.architectures(os.environ.get("JAXMMA_CUDA_ARCHS", "auto")):
-        return []
+        return _HEADERS
     return _HEADERS if toolchain.system_nvcc() else _HEADERS + _COMPILER
 
 
 def get_requires_for_build_wheel(config_settings: Settings = None) -> list[str]:
-    return build.get_requires_for_build_wheel(config_settings) + _cuda_requirements()
+    return build.get_requires_for_build_wheel(config_settings) + _requirements()
 
 
 def get_requires_for_build_editable(config_settings: Settings = None) -> list[str]:
-    return build.get_requires_for_build_editable(config_settings) + _cuda_requirements()
+    return build.get_requires_for_build_editable(config_settings) + _requirements()

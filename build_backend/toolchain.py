@@ -86,15 +86,21 @@ def _installed(package: str, path: str) -> Path:
         return Path(str(importlib.metadata.distribution(package).locate_file(path)))
     except importlib.metadata.PackageNotFoundError:
         raise BuildError(
-            f"a CUDA build needs {package}; install it, or build with isolation (pip's default)"
+            f"the build needs {package}; install it, or build with isolation (pip's default)"
         ) from None
 
 
 def cmake_settings(request: str) -> dict[str, str]:
     """The variables that CMakeLists.txt reads."""
     wanted = architectures(request)
+    settings = {
+        "ARCHITECTURES": ";".join(wanted),
+        "NANOBIND_DIR": str(_installed("nanobind", "nanobind/cmake")),
+        "FFI_INCLUDE_DIR": str(_installed("jaxlib", "jaxlib/include")),
+        "JAXLIB_VERSION": importlib.metadata.version("jaxlib"),
+    }
     if not wanted:
-        return {"ARCHITECTURES": ""}
+        return settings
     nvcc = system_nvcc()
     flags = ""
     if nvcc is None:
@@ -106,14 +112,7 @@ def cmake_settings(request: str) -> dict[str, str]:
             f"{nvcc} cannot compile for {', '.join(unknown)}; it knows {', '.join(known)}. "
             "Set JAXMMA_CUDA_ARCHS to some of those: a newer GPU runs an older one's kernels."
         )
-    return {
-        "ARCHITECTURES": ";".join(wanted),
-        "NVCC": str(nvcc),
-        "NVCC_FLAGS": flags,
-        "NANOBIND_DIR": str(_installed("nanobind", "nanobind/cmake")),
-        "FFI_INCLUDE_DIR": str(_installed("jaxlib", "jaxlib/include")),
-        "JAXLIB_VERSION": importlib.metadata.version("jaxlib"),
-    }
+    return settings | {"NVCC": str(nvcc), "NVCC_FLAGS": flags}
 
 
 if __name__ == "__main__":

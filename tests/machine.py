@@ -8,32 +8,35 @@ import jax
 import pytest
 
 from jaxmma._src.backends import plan
+from jaxmma._src.backends.cuda import availability
 from jaxmma._src.backends.target import default_target
 
 
 @functools.cache
-def refusal(hopper=False):
-    """Why the portable or the Hopper kernels cannot run here, or None."""
-    return plan.target_refusal(default_target(), hopper)
+def refusal(unavailable=availability.portable):
+    """Why the portable CUDA kernels, or others, cannot run here, or None."""
+    return plan.target_refusal(default_target(), unavailable)
 
 
 @functools.cache
 def missing_kernels():
     """What keeps this machine from running every kernel written for its GPU, or None."""
-    return refusal() or refusal(hopper=default_target().capability == 90)
+    return refusal() or availability.missing_build(default_target())
 
 
 @functools.cache
 def kernels():
     """The product kernels under test, "xla" included."""
-    names = [name for name, kernel in plan.KERNELS.items() if not refusal(kernel.hopper)]
+    names = [name for name, kernel in plan.KERNELS.items() if not refusal(kernel.unavailable)]
     wanted = os.environ.get("JAXMMA_TEST_KERNELS")
     return tuple(name for name in (*names, plan.XLA) if not wanted or name in wanted.split(","))
 
 
 def require_kernel(name):
     if name not in kernels():
-        pytest.skip(refusal(plan.KERNELS[name].hopper) or f"JAXMMA_TEST_KERNELS leaves out {name}")
+        pytest.skip(
+            refusal(plan.KERNELS[name].unavailable) or f"JAXMMA_TEST_KERNELS leaves out {name}"
+        )
 
 
 def handlers(lowered):

@@ -35,7 +35,9 @@ def load(monkeypatch, jaxlib="0.10.2", driver=13000):
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("driver", [0, 13000, 14020], ids=["none", "older minor", "newer"])
 def test_a_compatible_module_is_registered(monkeypatch, register, driver):
-    assert load(monkeypatch, driver=driver) == library.Library(("80", "90a"))
+    assert load(monkeypatch, driver=driver) == library.Library(
+        ("80", "90a"), handlers=("jaxmma_example",)
+    )
     register.assert_called_once_with("jaxmma_example", "capsule", platform="CUDA")
 
 

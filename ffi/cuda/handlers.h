@@ -14,7 +14,11 @@ using HandlerList = std::vector<std::pair<const char*, XLA_FFI_Handler*>>;
 
 HandlerList portable_handlers();
 HandlerList weight_handlers();
-HandlerList hopper_handlers();  // Empty unless built for sm_90a.
+HandlerList ragged_handlers();
+// Each of these is empty unless its kernels are built.
+HandlerList hopper_handlers();
+HandlerList sm100_handlers();
+HandlerList sm120_handlers();
 
 inline ffi::Error to_error(cudaError_t status) {
   if (status == cudaSuccess) return ffi::Error::Success();

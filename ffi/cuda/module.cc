@@ -16,7 +16,8 @@ NB_MODULE(_cuda, module) {
   module.def("handlers", [] {
     nb::dict handlers;
     for (const auto& list :
-         {jaxmma::portable_handlers(), jaxmma::weight_handlers(), jaxmma::hopper_handlers()}) {
+         {jaxmma::portable_handlers(), jaxmma::weight_handlers(), jaxmma::ragged_handlers(),
+          jaxmma::hopper_handlers(), jaxmma::sm100_handlers(), jaxmma::sm120_handlers()}) {
       for (const auto& [name, handler] : list)
         handlers[name] = nb::capsule(reinterpret_cast<void*>(handler));
     }

@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxmma._src import hooks
 from jaxmma._src.array import QuantizedArray
-from jaxmma._src.backends import plan
+from jaxmma._src.backends import conversions, plan
 from jaxmma._src.backends.problem import Tolerance
 from jaxmma._src.backends.target import default_target
 from jaxmma._src.dot import explain, scaled_dot
@@ -39,11 +39,15 @@ def run() -> Iterator[Outcome]:
     target = default_target()
     checks: list[tuple[str, _Check, str | None]] = [
         (plan.XLA, _check_xla, None),
-        ("quantize", _check_quantize, plan.target_refusal(target)),
-        ("dequantize", _check_dequantize, plan.target_refusal(target)),
+        ("quantize", _check_quantize, conversions.refusal(target)),
+        ("dequantize", _check_dequantize, conversions.refusal(target)),
     ]
     checks += [
-        (name, functools.partial(_check_kernel, name), plan.target_refusal(target, kernel.hopper))
+        (
+            name,
+            functools.partial(_check_kernel, name),
+            plan.target_refusal(target, kernel.unavailable),
+        )
         for name, kernel in plan.KERNELS.items()
     ]
     for name, check, refusal in checks:

@@ -25,7 +25,7 @@ class Kernel:
 
     Attributes:
       summary: What it does, for `explain`.
-      hopper: Whether it needs sm_90a. The others run on sm_80 and later.
+      unavailable: Why it cannot run on a target, or None.
       run: Emits the call for one of the variants.
       refusal: Why it cannot compute a product, or None.
       slower: Why a later kernel computes it faster, or None. A pinned kernel runs all the same.
@@ -35,7 +35,7 @@ class Kernel:
 
     name: str
     summary: str
-    hopper: bool
+    unavailable: Callable[[Target], str | None]
     run: Callable[[Product, Variant], Result]
     refusal: Callable[[Product], str | None] = lambda product: None
     slower: Callable[[Product, Target], str | None] = lambda product, target: None

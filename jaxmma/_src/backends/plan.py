@@ -2,9 +2,11 @@
 
 import dataclasses
 import warnings
+from collections.abc import Callable
 
 from jaxmma._src import checks
-from jaxmma._src.backends.cuda import dense, library, weight_only
+from jaxmma._src.backends.cpu import products as cpu_products
+from jaxmma._src.backends.cuda import dense, sm100, sm120, weight_only
 from jaxmma._src.backends.kernel import Kernel, Variant
 from jaxmma._src.backends.problem import Product
 from jaxmma._src.backends.target import Target
@@ -18,11 +20,14 @@ KERNELS: dict[str, Kernel] = {
     for kernel in (
         weight_only.SM80_WEIGHT_ONLY,
         weight_only.SM90_WEIGHT_ONLY,
+        *sm100.KERNELS,
         dense.SM90_FP8,
         dense.SM90_MX_FOLD,
+        *sm120.KERNELS,
         dense.SM90_BF16,
         dense.SM90_DECODE,
         dense.SM80_DECODE,
+        *cpu_products.KERNELS,
     )
 }
 
@@ -55,45 +60,13 @@ def warn_slow_path(reason: str, stacklevel: int = 1) -> None:
     warnings.warn(f"jaxmma takes a slow path: {reason}", SlowPathWarning, stacklevel=stacklevel + 1)
 
 
-def missing_build(target: Target) -> str | None:
-    """What to fix, if this GPU has kernels that the installed jaxmma cannot call."""
-    if target.exporting or target.capability < library.OLDEST_CAPABILITY:
-        return None
-    refusal = library.LIBRARY.refusal(target)
-    if refusal is None and target.capability == 90 and "90a" not in library.LIBRARY.architectures:
-        return library.not_built(target)
-    return refusal
-
-
-def target_refusal(target: Target, hopper: bool = False) -> str | None:
-    """Why the portable or the Hopper kernels cannot run on a target."""
-    if target.exporting:
-        return "jax.export cannot serialize custom kernels"
-    if hopper and target.capability != 90:
-        return f"needs an sm_90 GPU, not {target}"
-    if target.capability < library.OLDEST_CAPABILITY:
-        return f"needs an NVIDIA GPU of sm_{library.OLDEST_CAPABILITY} or later, not {target}"
-    if hopper and "90a" not in library.LIBRARY.architectures:
-        return library.LIBRARY.failure or library.not_built(target)
-    return library.LIBRARY.refusal(target)
-
-
-def converts_natively(operation: str, target: Target, implementation: str | None) -> bool:
-    """Whether quantize or dequantize runs its CUDA kernel."""
-    if implementation == XLA:
-        return False
-    refusal = target_refusal(target)
-    if refusal is not None and implementation == "native":
-        raise ValueError(
-            f"implementation='native', but the {operation} kernel cannot run: {refusal}"
-        )
-    if refusal is not None and (fix := missing_build(target)):
-        warn_slow_path(fix)
-    return refusal is None
+def target_refusal(target: Target, unavailable: Callable[[Target], str | None]) -> str | None:
+    """Why a kernel with this test of availability cannot run on a target."""
+    return "jax.export cannot serialize custom kernels" if target.exporting else unavailable(target)
 
 
 def _refusal(kernel: Kernel, product: Product, target: Target) -> str | None:
-    if refusal := target_refusal(target, kernel.hopper):
+    if refusal := target_refusal(target, kernel.unavailable):
         return refusal
     if max(*product.shape, product.k) > checks.MAX_DIMENSION:
         return "needs each flattened dimension below 2^31"

@@ -9,6 +9,7 @@ import numpy as np
 from jax.interpreters import ad, batching
 
 from jaxmma._src.backends import plan, xla_dot
+from jaxmma._src.backends.cuda import availability
 from jaxmma._src.backends.kernel import Result
 from jaxmma._src.backends.problem import Product, Tolerance
 from jaxmma._src.backends.target import Target
@@ -54,7 +55,7 @@ def _types(*leaves: Any, **params: Any) -> list[Any]:
 def _lower(target: Target, *leaves: jax.Array, **params: Any) -> list[jax.Array]:
     product, implementation = _product(leaves, **params), params["implementation"]
     chosen = plan.choose(product, target, implementation)
-    if implementation is None and (fix := plan.missing_build(target)):
+    if implementation is None and (fix := availability.missing_build(target)):
         plan.warn_slow_path(fix)
     if 0 in (*product.shape, product.k):
         result = Result(jnp.zeros(product.shape, product.dtype))

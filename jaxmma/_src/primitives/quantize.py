@@ -1,7 +1,6 @@
 """The quantize and dequantize primitives. Both work on matrices with any leading axes."""
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,8 +12,7 @@ from jax.interpreters import ad, batching
 
 from jaxmma._src import formats
 from jaxmma._src.array import QuantizedArray, assemble, swap_shape_if
-from jaxmma._src.backends import plan, xla_quantize
-from jaxmma._src.backends.cuda import quantize as cuda_quantize
+from jaxmma._src.backends import conversions
 from jaxmma._src.backends.problem import Quantization
 from jaxmma._src.backends.target import Target
 from jaxmma._src.primitives import rules
@@ -45,8 +43,7 @@ def _lower_quantize(
     target: Target, *args: jax.Array, tree: Any, how: Quantization, implementation: str | None
 ) -> list[jax.Array]:
     x, tensor_scale, seed = tree.unflatten(args)
-    native = plan.converts_natively("quantize", target, implementation) and x.size != 0
-    return (cuda_quantize if native else xla_quantize).quantize(x, tensor_scale, seed, how)  # type: ignore[no-any-return]
+    return conversions.quantize(target, x, tensor_scale, seed, how, implementation)
 
 
 def leaf_types(shape: tuple[int, ...], how: Quantization) -> list[Any]:
@@ -75,11 +72,7 @@ def refuse_derivative(
 def _lower_dequantize(
     target: Target, *leaves: jax.Array, tree: Any, dtype: np.dtype[Any], implementation: str | None
 ) -> list[jax.Array]:
-    q = tree.unflatten(leaves)
-    native = (
-        plan.converts_natively("dequantize", target, implementation) and math.prod(q.shape) != 0
-    )
-    return [(cuda_quantize if native else xla_quantize).dequantize(q, dtype)]
+    return [conversions.dequantize(target, tree.unflatten(leaves), dtype, implementation)]
 
 
 def _dequantize_types(*leaves: Any, tree: Any, dtype: np.dtype[Any], **params: Any) -> list[Any]:

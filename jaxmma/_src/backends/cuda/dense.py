@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmma._src import codecs
-from jaxmma._src.backends.cuda import tiles
+from jaxmma._src.backends.cuda import availability, tiles
 from jaxmma._src.backends.cuda.calls import call_product
 from jaxmma._src.backends.kernel import Kernel, Result, Variant
 from jaxmma._src.backends.problem import LONGEST_UNPROMOTED_K, Product, Tolerance
+from jaxmma._src.backends.target import Target
 from jaxmma._src.formats import ScaleType, ceil_div
 from jaxmma._src.operand import Operand
 
@@ -65,7 +66,7 @@ def _hopper_gemm(
     return Kernel(
         name,
         summary,
-        hopper=True,
+        unavailable=availability.hopper,
         run=run,
         refusal=refusal,
         variants=variants,
@@ -135,12 +136,14 @@ def _run_bfloat16(product: Product, variant: Variant) -> Result:
     return Result(results[0])
 
 
-def _decoding_kernel(name: str, instruction: str, hopper: bool) -> Kernel:
+def _decoding_kernel(
+    name: str, instruction: str, unavailable: Callable[[Target], str | None]
+) -> Kernel:
     def run(product: Product, variant: Variant) -> Result:
         return Result(call_product(name, prepare(product))[0])
 
     summary = f"decodes tiles to bfloat16 in shared memory, and multiplies them with {instruction}"
-    return Kernel(name, summary, hopper, run)
+    return Kernel(name, summary, unavailable, run)
 
 
 SM90_FP8 = _hopper_gemm(
@@ -166,5 +169,5 @@ SM90_BF16 = _hopper_gemm(
     lambda product: require(product, product.fits_bfloat16, "values that bfloat16 can hold"),
     element_bytes=2,
 )
-SM90_DECODE = _decoding_kernel("sm90_decode", "wgmma", hopper=True)
-SM80_DECODE = _decoding_kernel("sm80_decode", "mma.sync", hopper=False)
+SM90_DECODE = _decoding_kernel("sm90_decode", "wgmma", availability.hopper)
+SM80_DECODE = _decoding_kernel("sm80_decode", "mma.sync", availability.portable)

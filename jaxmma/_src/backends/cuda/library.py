@@ -20,6 +20,7 @@ class Library:
 
     architectures: tuple[str, ...] = ()
     failure: str | None = None
+    handlers: tuple[str, ...] = ()
 
     def refusal(self, target: Target) -> str | None:
         """Why the portable kernels cannot run on a CUDA target."""
@@ -77,7 +78,7 @@ def load() -> Library:
         return Library(failure=failure)
     for name, handler in module.handlers().items():
         jax.ffi.register_ffi_target(name, handler, platform="CUDA")
-    return Library(tuple(module.architectures.split(",")))
+    return Library(tuple(module.architectures.split(",")), handlers=tuple(module.handlers()))
 
 
 LIBRARY = load()

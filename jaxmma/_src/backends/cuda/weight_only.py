@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from jaxmma._src import codecs
-from jaxmma._src.backends.cuda import calls
+from jaxmma._src.backends.cuda import availability, calls
 from jaxmma._src.backends.cuda.quantize import decode
 from jaxmma._src.backends.kernel import Kernel, Result, Variant
 from jaxmma._src.backends.problem import LONGEST_UNPROMOTED_K, Product, Tolerance
@@ -172,7 +172,7 @@ def _run_few_tokens(product: Product, variant: Variant) -> Result:
 SM80_WEIGHT_ONLY = Kernel(
     "sm80_weight_only",
     "decodes the weights in registers, and multiplies them by a few tokens with mma.sync",
-    hopper=False,
+    unavailable=availability.portable,
     run=_run_few_tokens,
     refusal=_refusal,
     slower=lambda product, target: _too_many(
@@ -247,7 +247,7 @@ def _run_many_tokens(product: Product, variant: Variant) -> Result:
 SM90_WEIGHT_ONLY = Kernel(
     "sm90_weight_only",
     "decodes the weights in registers, and multiplies them by many tokens with wgmma",
-    hopper=True,
+    unavailable=availability.hopper,
     run=_run_many_tokens,
     refusal=_many_tokens_refusal,
     slower=_many_tokens_slower,

@@ -1,0 +1,3 @@
+# jaxmma._cpu
+
+install(CODE "")

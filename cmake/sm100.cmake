@@ -1,0 +1,1 @@
+# The sm_100 kernels

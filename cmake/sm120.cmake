@@ -1,0 +1,1 @@
+# The sm_120 kernels

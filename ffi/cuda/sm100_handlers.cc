@@ -1,0 +1,7 @@
+#include "cuda/handlers.h"
+
+namespace jaxmma {
+
+HandlerList sm100_handlers() { return {}; }
+
+}  // namespace jaxmma

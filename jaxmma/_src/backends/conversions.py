@@ -1,0 +1,58 @@
+"""The choice of a backend for quantize and dequantize."""
+
+import math
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxmma._src.array import QuantizedArray
+from jaxmma._src.backends import plan, xla_quantize
+from jaxmma._src.backends.cuda import availability
+from jaxmma._src.backends.cuda import quantize as cuda_quantize
+from jaxmma._src.backends.problem import Quantization
+from jaxmma._src.backends.target import Target
+
+
+def refusal(target: Target) -> str | None:
+    """Why no native kernel can quantize or dequantize on a target."""
+    return plan.target_refusal(target, availability.portable)
+
+
+def _is_native(operation: str, target: Target, implementation: str | None) -> bool:
+    if implementation == plan.XLA:
+        return False
+    reason = refusal(target)
+    if reason is not None and implementation == "native":
+        raise ValueError(
+            f"implementation='native', but the {operation} kernel cannot run: {reason}"
+        )
+    if reason is not None and (fix := availability.missing_build(target)):
+        plan.warn_slow_path(fix)
+    return reason is None
+
+
+def fuses_orientations(target: Target, implementation: str | None) -> bool:
+    """Whether one kernel can quantize a tensor along both of its axes."""
+    return target.platform == "cuda" and _is_native("quantize", target, implementation)
+
+
+def quantize(
+    target: Target,
+    x: jax.Array,
+    tensor_scale: jax.Array | None,
+    seed: jax.Array | None,
+    how: Quantization,
+    implementation: str | None,
+) -> list[jax.Array]:
+    if _is_native("quantize", target, implementation) and x.size != 0:
+        return cuda_quantize.quantize(x, tensor_scale, seed, how)
+    return xla_quantize.quantize(x, tensor_scale, seed, how)
+
+
+def dequantize(
+    target: Target, q: QuantizedArray, dtype: np.dtype[Any], implementation: str | None
+) -> jax.Array:
+    if _is_native("dequantize", target, implementation) and math.prod(q.shape) != 0:
+        return cuda_quantize.dequantize(q, dtype)
+    return xla_quantize.dequantize(q, dtype)
