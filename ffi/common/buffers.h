@@ -1,5 +1,5 @@
 // Turns a handler's buffers and attributes into views, or into an error if they disagree.
-// jaxmma/_src/backends/cuda/calls.py writes the other end.
+// jaxmma/_src/backends/calls.py writes the other end.
 #pragma once
 
 #include <cstdint>

@@ -10,7 +10,7 @@ from jax import lax
 
 from jaxmma._src import codecs
 from jaxmma._src.array import QuantizedArray
-from jaxmma._src.backends.cuda.calls import WIDE_TYPES
+from jaxmma._src.backends.calls import WIDE_TYPES
 from jaxmma._src.backends.problem import Product, Tolerance
 from jaxmma._src.contraction import Contraction, Side
 from jaxmma._src.formats import Element, ScaleType

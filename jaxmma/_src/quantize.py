@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxmma._src import checks
 from jaxmma._src.array import QuantizedArray, assemble, stored_leaves
-from jaxmma._src.backends.cuda.calls import WIDE_TYPES
+from jaxmma._src.backends.calls import WIDE_TYPES
 from jaxmma._src.backends.problem import Quantization
 from jaxmma._src.formats import Format, ScaleType, padding_for
 from jaxmma._src.primitives import quantize as primitives

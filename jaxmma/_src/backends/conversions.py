@@ -7,9 +7,8 @@ import jax
 import numpy as np
 
 from jaxmma._src.array import QuantizedArray
-from jaxmma._src.backends import plan, xla_quantize
+from jaxmma._src.backends import native_quantize, plan, xla_quantize
 from jaxmma._src.backends.cuda import availability
-from jaxmma._src.backends.cuda import quantize as cuda_quantize
 from jaxmma._src.backends.problem import Quantization
 from jaxmma._src.backends.target import Target
 
@@ -46,7 +45,7 @@ def quantize(
     implementation: str | None,
 ) -> list[jax.Array]:
     if _is_native("quantize", target, implementation) and x.size != 0:
-        return cuda_quantize.quantize(x, tensor_scale, seed, how)
+        return native_quantize.quantize(x, tensor_scale, seed, how)
     return xla_quantize.quantize(x, tensor_scale, seed, how)
 
 
@@ -54,5 +53,5 @@ def dequantize(
     target: Target, q: QuantizedArray, dtype: np.dtype[Any], implementation: str | None
 ) -> jax.Array:
     if _is_native("dequantize", target, implementation) and math.prod(q.shape) != 0:
-        return cuda_quantize.dequantize(q, dtype)
+        return native_quantize.dequantize(q, dtype)
     return xla_quantize.dequantize(q, dtype)

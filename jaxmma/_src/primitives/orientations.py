@@ -12,8 +12,7 @@ import jax.numpy as jnp
 from jax.interpreters import ad, batching, partial_eval
 
 from jaxmma._src.array import assemble
-from jaxmma._src.backends import conversions
-from jaxmma._src.backends.cuda import quantize as cuda_quantize
+from jaxmma._src.backends import conversions, native_quantize
 from jaxmma._src.backends.problem import Orientation, Quantization
 from jaxmma._src.backends.target import Target
 from jaxmma._src.formats import Format, has_tensor_scale
@@ -124,7 +123,7 @@ def _lower(
     transforms = any(each.hadamard is not None for each in orientations)
     gains = transforms or (len(orientations) > 1 and x.dtype != jnp.float16)
     if gains and x.size != 0 and conversions.fuses_orientations(target, implementation):
-        return cuda_quantize.quantize_orientations(x, seeds, orientations)
+        return native_quantize.quantize_orientations(x, seeds, orientations)
     leaves = []
     for each in orientations:
         values, axis = x, each.how.axis

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmma._src import codecs
+from jaxmma._src.backends.calls import call_product
 from jaxmma._src.backends.cuda import availability, tiles
-from jaxmma._src.backends.cuda.calls import call_product
 from jaxmma._src.backends.kernel import Kernel, Result, Variant
 from jaxmma._src.backends.problem import LONGEST_UNPROMOTED_K, Product, Tolerance
 from jaxmma._src.backends.target import Target

@@ -11,9 +11,10 @@ import numpy as np
 from jax import lax
 
 from jaxmma._src import codecs
-from jaxmma._src.backends.cuda import availability, calls
-from jaxmma._src.backends.cuda.quantize import decode
+from jaxmma._src.backends import calls
+from jaxmma._src.backends.cuda import availability
 from jaxmma._src.backends.kernel import Kernel, Result, Variant
+from jaxmma._src.backends.native_quantize import decode
 from jaxmma._src.backends.problem import LONGEST_UNPROMOTED_K, Product, Tolerance
 from jaxmma._src.backends.target import Target
 from jaxmma._src.formats import Element, ScaleType, ceil_div, with_encoding

@@ -1,4 +1,4 @@
-"""Quantize and dequantize on CUDA."""
+"""Quantize and dequantize through the handlers, which have the same names on CPU and CUDA."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxmma._src import checks, formats
 from jaxmma._src.array import QuantizedArray, stored_shape, swap_shape_if
-from jaxmma._src.backends.cuda import calls
+from jaxmma._src.backends import calls
 from jaxmma._src.backends.problem import Orientation, Quantization
 from jaxmma._src.formats import Format
 from jaxmma._src.hadamard import SIGNS, Hadamard
