@@ -89,7 +89,7 @@ class Reader {
   }
 
   Operand operand(const char* name, Buffer data, Buffer scales, Buffer outer,
-                  EncodingAttribute attribute, int batch, int rows, int k) {
+                  EncodingAttribute attribute, int batch, int rows, int k, int outer_batch = 0) {
     Operand result{};
     const Encoding format = result.encoding = encoding(name, attribute, 1);
     if (!require(data.dimensions().size() == 3, name, "must have three axes")) return result;
@@ -106,9 +106,10 @@ class Reader {
       result.scales = array<void>("an operand's scales", scales, storage(format.scale),
                                   {batch, result.scale_rows, result.scale_columns});
     }
-    result.outer_rows = int64_t(outer.element_count()) == batch ? 1 : rows;
-    result.outer =
-        optional<float>("an operand's outer scale", outer, ffi::F32, {batch, result.outer_rows, 1});
+    if (outer_batch == 0) outer_batch = batch;
+    result.outer_rows = int64_t(outer.element_count()) == outer_batch ? 1 : rows;
+    result.outer = optional<float>("an operand's outer scale", outer, ffi::F32,
+                                   {outer_batch, result.outer_rows, 1});
     return result;
   }
 

@@ -31,6 +31,7 @@ class Kernel:
       slower: Why a later kernel computes it faster, or None. A pinned kernel runs all the same.
       variants: The tilings that can compute a product; one empty tuple if there is no choice.
       choose: The fastest of those.
+      grouped: Whether it also computes products with `groups`.
     """
 
     name: str
@@ -41,3 +42,4 @@ class Kernel:
     slower: Callable[[Product, Target], str | None] = lambda product, target: None
     variants: Callable[[Product], Sequence[Variant]] = lambda product: [()]
     choose: Callable[[Product, Target], Variant] = lambda product, target: ()
+    grouped: bool = False

@@ -68,6 +68,8 @@ def target_refusal(target: Target, unavailable: Callable[[Target], str | None]) 
 def _refusal(kernel: Kernel, product: Product, target: Target) -> str | None:
     if refusal := target_refusal(target, kernel.unavailable):
         return refusal
+    if product.groups is not None and not kernel.grouped:
+        return "has no grouped variant"
     if max(*product.shape, product.k) > checks.MAX_DIMENSION:
         return "needs each flattened dimension below 2^31"
     return kernel.refusal(product)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxmma._src.formats import Format, ScaleType, padding_for
+from jaxmma._src.groups import Groups
 from jaxmma._src.hadamard import Hadamard
 from jaxmma._src.operand import Operand
 
@@ -32,12 +33,17 @@ LONGEST_UNPROMOTED_K = 16384
 
 @dataclasses.dataclass(frozen=True)
 class Product:
-    """[batch, M, K] x [batch, N, K] -> [batch, M, N]. The operands may be abstract."""
+    """[batch, M, K] x [batch, N, K] -> [batch, M, N]. The operands may be abstract.
+
+    With `groups`, it is [1, M, K] x [G, N, K] -> [1, M, N]. If they are contracted, it is
+    [1, M, K] x [1, N, K] -> [G, M, N], and an operand's `outer` has a matrix for each group.
+    """
 
     lhs: Operand
     rhs: Operand
     tolerance: Tolerance
     dtype: np.dtype[Any]
+    groups: Groups | None = None
 
     @property
     def operands(self) -> tuple[Operand, Operand]:
@@ -46,6 +52,8 @@ class Product:
     @property
     def shape(self) -> tuple[int, int, int]:
         batch, m, _ = self.lhs.shape
+        if self.groups is not None and self.groups.contracted:
+            batch = self.groups.count
         return batch, m, self.rhs.shape[1]
 
     @property

@@ -1,0 +1,95 @@
+"""The groups of a ragged product, and the strips of rows that cover them.
+
+Groups take consecutive rows. A negative size counts as zero, and a group ends at the last row at
+the latest. `ffi/cuda/quantize/groups.cu` works out the same on the GPU.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+# In the *spread* layout each group starts at a multiple of this, the largest block and transform,
+# and zeros fill the gaps. The weight gradient contracts the rows in that layout.
+ALIGNMENT = 128
+
+
+class Strips(NamedTuple):
+    """For each strip: its group, its first row, and its group's end. Spare ones have no rows."""
+
+    group: jax.Array
+    first: jax.Array
+    end: jax.Array
+    used: jax.Array
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Groups:
+    """Int32 sizes [G] that divide `rows` rows; if `contracted`, those rows are spread along K."""
+
+    sizes: jax.Array
+    rows: int = dataclasses.field(metadata={"static": True})
+    contracted: bool = dataclasses.field(default=False, metadata={"static": True})
+
+    @property
+    def count(self) -> int:
+        return self.sizes.shape[0]
+
+    @property
+    def spread_rows(self) -> int:
+        return ALIGNMENT * self.capacity(ALIGNMENT)
+
+    def along(self, contracted: bool) -> "Groups":
+        return dataclasses.replace(self, contracted=contracted)
+
+    def capacity(self, height: int) -> int:
+        """The most strips of this height that any sizes need."""
+        return int((self.rows + (height - 1) * min(self.count, self.rows)) // height)
+
+    def bounds(self) -> tuple[jax.Array, jax.Array]:
+        """Each group's first row, and its size as it counts."""
+        sizes = jnp.clip(self.sizes, 0, self.rows)
+        ends = lax.associative_scan(lambda a, b: a + jnp.minimum(b, self.rows - a), sizes)
+        firsts = jnp.pad(ends[:-1], (1, 0))
+        return firsts, ends - firsts
+
+    def strips(self, height: int) -> Strips:
+        firsts, sizes = self.bounds()
+        counts = -(-sizes // height)
+        ends = jnp.cumsum(counts, dtype=jnp.int32)
+        index = jnp.arange(self.capacity(height), dtype=jnp.int32)
+        group = jnp.minimum(_search(ends, index), self.count - 1)
+        first = firsts[group] + (index - (ends - counts)[group]) * height
+        return Strips(group, first, (firsts + sizes)[group], ends[-1])
+
+    def owners(self) -> tuple[jax.Array, jax.Array]:
+        """For each row: its group, or `count` if it has none; and its place in that group."""
+        firsts, sizes = self.bounds()
+        row = jnp.arange(self.rows, dtype=jnp.int32)
+        group = _search(firsts + sizes, row)
+        return group, row - jnp.append(firsts, sizes.sum(dtype=jnp.int32))[group]
+
+    def spread(self, x: jax.Array) -> jax.Array:
+        """[rows, ...] -> [spread_rows, ...]"""
+        strips = self.strips(ALIGNMENT)
+        row = strips.first[:, None] + jnp.arange(ALIGNMENT, dtype=jnp.int32)
+        return _take(x, jnp.where(row < strips.end[:, None], row, self.rows).ravel())
+
+    def collect(self, x: jax.Array) -> jax.Array:
+        """The inverse of `spread`. Rows of no group are zero."""
+        lengths = -(-self.bounds()[1] // ALIGNMENT) * ALIGNMENT
+        firsts = jnp.append(jnp.cumsum(lengths, dtype=jnp.int32) - lengths, self.spread_rows)
+        group, place = self.owners()
+        return _take(x, firsts[group] + place)
+
+
+def _search(ends: jax.Array, index: jax.Array) -> jax.Array:
+    """The first of the ends past each index, without a loop."""
+    return jnp.searchsorted(ends, index, side="right", method="scan_unrolled").astype(jnp.int32)
+
+
+def _take(x: jax.Array, rows: jax.Array) -> jax.Array:
+    return x.at[rows].get(mode="fill", fill_value=0)
