@@ -8,18 +8,20 @@ import jaxlib.version
 
 import jaxmma
 from jaxmma._src import selfcheck
+from jaxmma._src.backends.cpu import library as cpu_library
 from jaxmma._src.backends.cuda import library
 from jaxmma._src.backends.target import default_target
 
 
 def main() -> int:
-    built = library.LIBRARY
+    cpu, built = cpu_library.LIBRARY, library.LIBRARY
     print(
         f"jaxmma {jaxmma.__version__}, jax {jax.__version__}, "
         f"jaxlib {jaxlib.version.__version__}, Python {platform.python_version()}"
     )
     print(f"devices: {', '.join(device.device_kind for device in jax.local_devices())}")
     print(f"default target: {default_target()}")
+    print(f"CPU kernels: {cpu.failure or cpu.instructions or 'none built'}")
     print(f"CUDA kernels: {built.failure or ', '.join(built.architectures) or 'none built'}\n")
     failed = False
     for outcome in selfcheck.run():

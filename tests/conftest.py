@@ -32,7 +32,8 @@ def pytest_generate_tests(metafunc):
     import machine
 
     if "implementation" in metafunc.fixturenames:
-        native = [] if machine.refusal() else [pytest.param("native", marks=pytest.mark.gpu)]
+        marks = [] if machine.refusal() else [pytest.mark.gpu]
+        native = [] if machine.native_refusal() else [pytest.param("native", marks=marks)]
         metafunc.parametrize("implementation", ["xla", *native])
 
 

@@ -7,7 +7,7 @@ import re
 import jax
 import pytest
 
-from jaxmma._src.backends import plan
+from jaxmma._src.backends import conversions, plan
 from jaxmma._src.backends.cuda import availability
 from jaxmma._src.backends.target import default_target
 
@@ -16,6 +16,12 @@ from jaxmma._src.backends.target import default_target
 def refusal(unavailable=availability.portable):
     """Why the portable CUDA kernels, or others, cannot run here, or None."""
     return plan.target_refusal(default_target(), unavailable)
+
+
+@functools.cache
+def native_refusal():
+    """Why the default device, a CPU or a GPU, has no native kernels, or None."""
+    return conversions.refusal(default_target())
 
 
 @functools.cache

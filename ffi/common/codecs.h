@@ -1,6 +1,7 @@
 // One element or scale to and from its bits, for host and device.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
@@ -23,6 +24,23 @@ JAXMMA_INLINE To bit_cast(From value) {
 
 JAXMMA_INLINE uint32_t to_bits(float x) { return bit_cast<uint32_t>(x); }
 JAXMMA_INLINE float from_bits(uint32_t bits) { return bit_cast<float>(bits); }
+
+// fminf and fmaxf of magnitudes. Host compilers vectorize the integer comparison, and not those.
+JAXMMA_INLINE float smaller_magnitude(float x, float y) {
+#ifdef __CUDA_ARCH__
+  return fminf(x, y);
+#else
+  return from_bits(std::min(bit_cast<int32_t>(x), bit_cast<int32_t>(y)));
+#endif
+}
+
+JAXMMA_INLINE float larger_magnitude(float x, float y) {
+#ifdef __CUDA_ARCH__
+  return fmaxf(x, y);
+#else
+  return from_bits(std::max(bit_cast<int32_t>(x), bit_cast<int32_t>(y)));
+#endif
+}
 
 // For exponents from -126 to 127.
 JAXMMA_INLINE float power_of_two(int exponent) { return from_bits((exponent + 127) << 23); }
@@ -52,9 +70,9 @@ namespace detail {
 template <class CountSteps>
 JAXMMA_INLINE uint32_t encode(Element element, float x, CountSteps count_steps) {
   const ElementTraits type = traits(element);
-  const float magnitude = fminf(fabsf(x), type.largest);
+  const float magnitude = smaller_magnitude(fabsf(x), type.largest);
   const int lowest = 1 - type.bias;
-  const int exponent = int(to_bits(fmaxf(magnitude, power_of_two(lowest))) >> 23) - 127;
+  const int exponent = int(to_bits(larger_magnitude(magnitude, power_of_two(lowest))) >> 23) - 127;
   const uint32_t steps = count_steps(magnitude, exponent - type.mantissa_bits);
   return steps + ((exponent - lowest) << type.mantissa_bits) +
          (to_bits(x) >> 31 << (type.bits - 1));
@@ -78,7 +96,7 @@ JAXMMA_INLINE uint32_t encode(Element element, float x, float noise) {
     return to_bits(__fadd_ru(lowered, 0x1.8p23f)) - to_bits(0x1.8p23f);
 #else
     const float steps = magnitude * power_of_two(-step_exponent);
-    const uint32_t whole = uint32_t(steps);
+    const int whole = int(steps);
     return whole + (steps - float(whole) > noise);
 #endif
   });

@@ -28,7 +28,7 @@ JAXMMA_INLINE float nvfp4_tensor_scale(float largest) { return ratio_or_one(larg
 template <class Denominator>
 JAXMMA_INLINE float nvfp4_ratio(float largest, Denominator six_tensor_scales) {
   const float ratio = largest / six_tensor_scales;
-  return ratio > 0 ? fmaxf(ratio, 0x1p-9f) : 1.0f;
+  return ratio > 0 ? larger_magnitude(ratio, 0x1p-9f) : 1.0f;
 }
 
 // Uniform values in [0, 1), hashed from a matrix's seed and an element's stored position.

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxmma._src.array import QuantizedArray
 from jaxmma._src.backends import native_quantize, plan, xla_quantize
+from jaxmma._src.backends.cpu import library as cpu_library
 from jaxmma._src.backends.cuda import availability
 from jaxmma._src.backends.problem import Quantization
 from jaxmma._src.backends.target import Target
@@ -15,7 +16,8 @@ from jaxmma._src.backends.target import Target
 
 def refusal(target: Target) -> str | None:
     """Why no native kernel can quantize or dequantize on a target."""
-    return plan.target_refusal(target, availability.portable)
+    on_cpu = target.platform == "cpu"
+    return plan.target_refusal(target, cpu_library.unavailable if on_cpu else availability.portable)
 
 
 def _is_native(operation: str, target: Target, implementation: str | None) -> bool:

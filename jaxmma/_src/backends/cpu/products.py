@@ -1,5 +1,99 @@
 """The CPU product kernels."""
 
-from jaxmma._src.backends.kernel import Kernel
+import dataclasses
 
-KERNELS: tuple[Kernel, ...] = ()
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmma._src.backends import calls, xla_dot
+from jaxmma._src.backends.cpu import library
+from jaxmma._src.backends.kernel import Kernel, Result, Variant
+from jaxmma._src.backends.native_quantize import decode
+from jaxmma._src.backends.problem import Product
+from jaxmma._src.backends.target import Target
+from jaxmma._src.formats import Element, with_encoding
+from jaxmma._src.operand import Operand
+
+_SLAB = 64
+_FEW_TOKENS = 64
+
+
+def _is_weight(operand: Operand) -> bool:
+    if operand.scales is None:
+        return operand.element is Element.E4M3
+    return with_encoding(operand.element, operand.scale_type, operand.block[1:]) is not None
+
+
+def _weights_first(product: Product) -> bool:
+    """The weights are the operand in a known format or, of two, the larger."""
+    _, m, n = product.shape
+    return _is_weight(product.lhs) and (m > n or not _is_weight(product.rhs))
+
+
+def _tokens(product: Product) -> int:
+    return product.shape[2 if _weights_first(product) else 1]
+
+
+def _weights_refusal(product: Product) -> str | None:
+    return None if any(map(_is_weight, product.operands)) else "needs weights in a known format"
+
+
+def _too_many_tokens(product: Product, target: Target) -> str | None:
+    tokens = _tokens(product)
+    return f"is for up to {_FEW_TOKENS} tokens, not {tokens}" if tokens > _FEW_TOKENS else None
+
+
+def _readable(operand: Operand) -> Operand:
+    if operand.is_plain or operand.has_standard_blocks:
+        return operand
+    return Operand(operand.block_values(), outer=operand.outer)
+
+
+def _run_weight_only(product: Product, variant: Variant) -> Result:
+    shape = (product.shape[0], _tokens(product), product.k + -product.k % _SLAB)
+    out, _ = calls.call_product(
+        "cpu_weight_only",
+        dataclasses.replace(product, lhs=_readable(product.lhs), rhs=_readable(product.rhs)),
+        [jax.ShapeDtypeStruct(shape, jnp.float32)],
+        weights_first=_weights_first(product),
+    )
+    return Result(out)
+
+
+WEIGHT_ONLY = Kernel(
+    "cpu_weight_only",
+    "decodes the weights as it reads them, and multiplies them by a few tokens in float32",
+    unavailable=library.unavailable,
+    run=_run_weight_only,
+    refusal=_weights_refusal,
+    slower=_too_many_tokens,
+)
+
+
+def _decode_refusal(product: Product) -> str | None:
+    known = any(operand.has_standard_blocks for operand in product.operands)
+    return None if known else "needs an operand of narrow elements in standard blocks"
+
+
+def _decoded(operand: Operand) -> Operand:
+    if not operand.has_standard_blocks:
+        return operand
+    values = decode(dataclasses.replace(operand, outer=None), np.dtype(np.float32))
+    return Operand(values, outer=operand.outer)
+
+
+def _run_decode(product: Product, variant: Variant) -> Result:
+    lhs, rhs = map(_decoded, product.operands)
+    return Result(xla_dot.multiply(dataclasses.replace(product, lhs=lhs, rhs=rhs), "cpu"))
+
+
+DECODE = Kernel(
+    "cpu_decode",
+    "decodes the operands natively, and multiplies them with lax.dot_general",
+    unavailable=library.unavailable,
+    run=_run_decode,
+    refusal=_decode_refusal,
+)
+
+KERNELS = (WEIGHT_ONLY, DECODE)

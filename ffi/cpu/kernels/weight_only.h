@@ -1,0 +1,176 @@
+// Multiplies quantized weights by a few tokens in float32, reading each weight once.
+//
+// The activations are first arranged in the order in which the weights decode. One token meets the
+// weights in registers. More tokens share a panel of decoded weights in the first-level cache.
+#pragma once
+
+#include "cpu/kernels/dequantize.h"
+#include "cpu/kernels/slabs.h"
+
+namespace jaxmma::cpu {
+namespace {
+
+constexpr int kPanelRows = 6;
+// The sums that stay in registers: 12, of at least 16.
+constexpr int kGroupRows = 3, kGroupTokens = 4;
+static_assert(kTaskRows % kPanelRows == 0 && kPanelRows % kGroupRows == 0);
+
+using Sums = float[kTaskTokens][kTaskRows];
+using Panel = float[kPanelRows][kSpan];
+
+template <class Slab>
+void shuffle_slabs(const float* __restrict values, int length, float* __restrict shuffled) {
+  for (int first = 0; first < length; first += kSlab) {
+#pragma GCC unroll 64
+    for (int i = 0; i < kSlab; ++i) shuffled[first + i] = values[first + Slab::element_at(i)];
+  }
+}
+
+void arrange(const ArrangedProduct& product, int batch, int token) {
+  const Operand& x = product.activations;
+  float values[kSpan];
+  for (int64_t start = 0; start < product.k; start += kSpan) {
+    const int count = std::min<int64_t>(kSpan, product.k - start);
+    if (is_narrow(x.encoding.element)) {
+      decode_run(x, batch, token, start, count, 1.0f, values);
+    } else {
+      read_floats(x.row(batch, token), x.encoding.element, start, count, values);
+    }
+    const int length = product.span_length(start);
+    std::fill(values + count, values + length, 0.0f);
+    with_weight_format(product.weights, [&](auto format) {
+      shuffle_slabs<Slabs<decltype(format)>>(values, length, product.arranged(batch, token, start));
+    });
+  }
+}
+
+// An address outside the weights is harmless to prefetch, so it is formed as an integer.
+JAXMMA_STEP void prefetch(const uint8_t* place, int64_t ahead) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(place) + ahead));
+}
+
+template <class Slab>
+JAXMMA_STEP typename Slab::Span whole_slabs(const ArrangedProduct& product, int batch, int row,
+                                            int64_t start, typename Slab::Padded& padded) {
+  const auto span = Slab::span(product.weights, batch, row, start);
+  const int64_t left = product.k - start;
+  return left < kSpan && left % kSlab ? padded.fill(span, left) : span;
+}
+
+template <class Slab>
+void multiply_one_token(const ArrangedProduct& product, const Patch& patch, Sums& sums) {
+  constexpr int kChains = 4;
+  const Tables& tables = Tables::get();
+  typename Slab::Padded padded;
+  for (int row = 0; row < patch.rows; ++row) {
+    Floats total{};
+    for (int64_t start = 0; start < product.k; start += kSpan) {
+      const auto span = whole_slabs<Slab>(product, patch.batch, patch.row + row, start, padded);
+      const float* x = product.arranged(patch.batch, patch.token, start);
+      Floats chains[kChains] = {};
+      for (size_t slab = 0, count = product.span_length(start) / kSlab; slab < count; ++slab) {
+        prefetch(span.codes + slab * Slab::kBytes, 2048);
+        Slab::decode(tables, span, slab, [&](int i, Floats weights) {
+          const Floats values = load<Floats>(x + slab * kSlab + i * kLanes);
+          chains[i % kChains] = multiply_add(weights, values, chains[i % kChains]);
+        });
+      }
+      total += (chains[0] + chains[1]) + (chains[2] + chains[3]);
+    }
+    sums[0][row] = sum(total);
+  }
+}
+
+// Rows past the last repeat it. Their sums are never stored.
+template <class Slab>
+void decode_panel(const ArrangedProduct& product, int batch, uint32_t first_row, int64_t start,
+                  Panel& panel) {
+  const Tables& tables = Tables::get();
+  const size_t count = product.span_length(start) / kSlab;
+  typename Slab::Padded padded;
+  for (int i = 0; i < kPanelRows; ++i) {
+    const int row = product.weights.clamp(first_row + i);
+    const auto span = whole_slabs<Slab>(product, batch, row, start, padded);
+    for (size_t slab = 0; slab < count; ++slab) {
+      prefetch(span.codes + slab * Slab::kBytes, kSpan / kSlab * Slab::kBytes);
+      Slab::decode(tables, span, slab, [&](int j, Floats weights) {
+        store(&panel[i][slab * kSlab + j * kLanes], weights);
+      });
+    }
+  }
+}
+
+// x is [kTokens][length].
+template <int kTokens>
+void multiply_panel(const Panel& panel, const float* x, size_t length, float (*sums)[kTaskRows],
+                    int first_row) {
+  for (int first = 0; first < kPanelRows; first += kGroupRows) {
+    Floats group[kTokens][kGroupRows] = {};
+    for (size_t i = 0; i < length; i += kLanes) {
+      Floats weights[kGroupRows];
+      JAXMMA_UNROLL
+      for (int row = 0; row < kGroupRows; ++row)
+        weights[row] = load<Floats>(&panel[first + row][i]);
+      JAXMMA_UNROLL
+      for (int token = 0; token < kTokens; ++token) {
+        const Floats values = load<Floats>(x + token * length + i);
+        JAXMMA_UNROLL
+        for (int row = 0; row < kGroupRows; ++row) {
+          group[token][row] = multiply_add(weights[row], values, group[token][row]);
+        }
+      }
+    }
+    JAXMMA_UNROLL
+    for (int i = 0; i < kTokens * kGroupRows; ++i) {
+      const int token = i / kGroupRows, row = i % kGroupRows;
+      sums[token][first_row + first + row] += sum(group[token][row]);
+    }
+  }
+}
+
+template <class Slab>
+void multiply_tokens(const ArrangedProduct& product, const Patch& patch, Sums& sums) {
+  constexpr decltype(&multiply_panel<1>) kByTokens[kGroupTokens] = {
+      multiply_panel<1>, multiply_panel<2>, multiply_panel<3>, multiply_panel<4>};
+  alignas(64) Panel panel;
+  memset(sums, 0, patch.tokens * sizeof(sums[0]));
+  for (int64_t start = 0; start < product.k; start += kSpan) {
+    for (int row = 0; row < patch.rows; row += kPanelRows) {
+      decode_panel<Slab>(product, patch.batch, patch.row + row, start, panel);
+      for (int token = 0; token < patch.tokens; token += kGroupTokens) {
+        kByTokens[std::min(kGroupTokens, patch.tokens - token) - 1](
+            panel, product.arranged(patch.batch, patch.token + token, start),
+            product.span_length(start), sums + token, row);
+      }
+    }
+  }
+}
+
+// In double precision, no order of the two outer scales overflows unless the result does.
+void store_patch(const ArrangedProduct& product, const Patch& patch, Sums& sums) {
+  for (int token = 0; token < patch.tokens; ++token) {
+    const double outer = product.activations.outer_scale(patch.batch, patch.token + token);
+    for (int row = 0; row < patch.rows; ++row) {
+      sums[token][row] *= outer * product.weights.outer_scale(patch.batch, patch.row + row);
+    }
+    if (product.weights_first) continue;
+    write_run(product.out, patch.batch, patch.token + token, patch.row, patch.rows, sums[token]);
+  }
+  for (int row = 0; product.weights_first && row < patch.rows; ++row) {
+    float values[kTaskTokens];
+    for (int token = 0; token < patch.tokens; ++token) values[token] = sums[token][row];
+    write_run(product.out, patch.batch, patch.row + row, patch.token, patch.tokens, values);
+  }
+}
+
+void multiply(const ArrangedProduct& product, const Patch& patch) {
+  Sums sums;
+  with_weight_format(product.weights, [&](auto format) {
+    using Slab = Slabs<decltype(format)>;
+    (patch.tokens == 1 ? multiply_one_token<Slab> : multiply_tokens<Slab>)(product, patch, sums);
+  });
+  store_patch(product, patch, sums);
+}
+
+}  // namespace
+}  // namespace jaxmma::cpu

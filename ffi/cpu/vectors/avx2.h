@@ -1,0 +1,82 @@
+// Vectors of eight lanes.
+#pragma once
+
+#include "cpu/vectors/halves.h"
+
+namespace jaxmma::cpu {
+namespace {
+
+using Floats = float __attribute__((vector_size(32)));
+constexpr int kLanes = 8;
+
+JAXMMA_STEP Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+
+JAXMMA_STEP float sum(Floats x) {
+  return sum(Quad(_mm256_castps256_ps128(x) + _mm256_extractf128_ps(x, 1)));
+}
+
+template <Element kElement>
+JAXMMA_STEP void decode_chunk(const Tables&, const uint8_t* codes, float scale, Floats* values) {
+  const __m256i halves = to_halves<kElement>(codes);
+  values[0] = _mm256_cvtph_ps(_mm256_castsi256_si128(halves)) * half_factor(kElement) * scale;
+  values[1] = _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1)) * half_factor(kElement) * scale;
+}
+
+// Looks up both bytes of each scaled value as bfloat16. A byte shuffle works within each half of
+// a register, so each half holds the codes of one block, and has that block's table.
+template <ScaleType kScale>
+struct Fp4Slab {
+  // The bits of a vector's index choose the nibble, 8 of a half's 16 bytes, and odd or even bytes.
+  static constexpr int element_at(int vector, int lane) {
+    const int byte = lane / 4 * 16 + vector / 2 % 2 * 8 + lane % 4 * 2 + vector % 2;
+    return 2 * byte + vector / 4;
+  }
+
+  template <class Use>
+  static JAXMMA_STEP void decode(const Tables& tables, const uint8_t* codes, const uint8_t* scales,
+                                 Use& use) {
+    const __m256i bytes = load<__m256i>(codes), mask = _mm256_set1_epi8(15);
+    const __m256i low = bytes & mask, high = _mm256_srli_epi16(bytes, 4) & mask;
+    if constexpr (kScale == ScaleType::kE8M0) {
+      const Table table(tables, scales[0], scales[1]);
+      table.look_up(low, 0, 2, use);
+      table.look_up(high, 4, 6, use);
+    } else {
+      Table(tables, scales[0], scales[2]).look_up(_mm256_unpacklo_epi64(low, high), 0, 4, use);
+      Table(tables, scales[1], scales[3]).look_up(_mm256_unpackhi_epi64(low, high), 2, 6, use);
+    }
+  }
+
+ private:
+  struct Table {
+    __m256i low_bytes, high_bytes;
+
+    JAXMMA_STEP Table(const Tables& tables, uint8_t first_scale, uint8_t second_scale) {
+      const Fp4Values& first = tables.fp4_values(kScale, first_scale);
+      const Fp4Values& second = tables.fp4_values(kScale, second_scale);
+      low_bytes = join(first.low_bytes, second.low_bytes);
+      high_bytes = join(first.high_bytes, second.high_bytes);
+    }
+
+    template <class Use>
+    JAXMMA_STEP void look_up(__m256i codes, int first, int second, Use& use) const {
+      const __m256i low = _mm256_shuffle_epi8(low_bytes, codes);
+      const __m256i high = _mm256_shuffle_epi8(high_bytes, codes);
+      widen(_mm256_unpacklo_epi8(low, high), first, use);
+      widen(_mm256_unpackhi_epi8(low, high), second, use);
+    }
+  };
+
+  static JAXMMA_STEP __m256i join(const uint8_t* first, const uint8_t* second) {
+    return _mm256_set_m128i(load<__m128i>(second), load<__m128i>(first));
+  }
+
+  template <class Use>
+  static JAXMMA_STEP void widen(__m256i pairs, int vector, Use& use) {
+    use(vector, Floats(_mm256_slli_epi32(pairs, 16)));
+    use(vector + 1, Floats(pairs & _mm256_set1_epi32(~0xFFFF)));
+  }
+};
+
+}  // namespace
+}  // namespace jaxmma::cpu

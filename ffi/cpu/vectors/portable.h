@@ -1,0 +1,39 @@
+// Vectors of four lanes, which the compiler maps to SSE2, NEON or scalars.
+#pragma once
+
+#include "cpu/vectors/common.h"
+
+namespace jaxmma::cpu {
+namespace {
+
+using Floats = Quad;
+constexpr int kLanes = 4;
+
+JAXMMA_STEP Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
+
+template <Element kElement>
+JAXMMA_STEP void decode_chunk(const Tables& tables, const uint8_t* codes, float scale,
+                              Floats* values) {
+  constexpr int kBits = traits(kElement).bits;
+  JAXMMA_UNROLL
+  for (int i = 0; i < kChunk / kLanes; ++i) {
+    const uint8_t* four = codes + bytes_of(kElement, kLanes * i);
+    if constexpr (kBits == 4) {
+      using Pairs = uint64_t __attribute__((vector_size(16)));
+      const Pairs pairs{load<uint64_t>(tables.fp4_pair(four[0])),
+                        load<uint64_t>(tables.fp4_pair(four[1]))};
+      values[i] = Floats(pairs) * scale;
+    } else {
+      const float* table = tables.elements(kElement);
+      values[i] = Floats{table[unpack(four, 0, kBits)], table[unpack(four, 1, kBits)],
+                         table[unpack(four, 2, kBits)], table[unpack(four, 3, kBits)]} *
+                  scale;
+    }
+  }
+}
+
+template <ScaleType>
+using Fp4Slab = void;
+
+}  // namespace
+}  // namespace jaxmma::cpu
