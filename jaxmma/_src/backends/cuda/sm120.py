@@ -1,5 +1,134 @@
-"""The sm_120, sm_121 and sm_89 product kernels."""
+"""The sm_120, sm_121 and sm_89 product kernels: one GEMM (ffi/cuda/sm120/) on four instructions."""
 
-from jaxmma._src.backends.kernel import Kernel
+import dataclasses
+from collections.abc import Callable
 
-KERNELS: tuple[Kernel, ...] = ()
+import jax
+import jax.numpy as jnp
+
+from jaxmma._src import codecs
+from jaxmma._src.backends.calls import call_product
+from jaxmma._src.backends.cuda import availability, library
+from jaxmma._src.backends.cuda.dense import require
+from jaxmma._src.backends.kernel import Kernel, Result, Variant
+from jaxmma._src.backends.problem import Product, Tolerance
+from jaxmma._src.backends.target import Target
+from jaxmma._src.formats import Element, ScaleType, ceil_div
+from jaxmma._src.operand import Operand
+
+_TILE = 128  # Rows.
+_STEP = 128  # Elements of K.
+_MODEL_HANDLER = "jaxmma_sm120_mx_wrong_lane"  # Only a build with JAXMMA_SM120_MODEL has it.
+
+
+def _is_modelled(target: Target) -> bool:
+    return target.capability == 90 and _MODEL_HANDLER in library.LIBRARY.handlers
+
+
+def _unavailable_on(*capabilities: int) -> Callable[[Target], str | None]:
+    """Says why kernels for these GPUs, which can run each other's code, cannot run on a target."""
+
+    def unavailable(target: Target) -> str | None:
+        if _is_modelled(target):
+            return None
+        if target.capability not in capabilities:
+            return f"needs an {' or '.join(f'sm_{c}' for c in capabilities)} GPU, not {target}"
+        if not any(str(c) in library.LIBRARY.architectures for c in capabilities):
+            return library.LIBRARY.failure or library.not_built(target)
+        return availability.portable(target)
+
+    return unavailable
+
+
+def _slower(product: Product, target: Target) -> str | None:
+    return "is built for this GPU only to be tested" if target.capability == 90 else None
+
+
+def _padded(operand: Operand, multiple: int) -> Operand:
+    """Makes each row a whole number of the kernel's copies."""
+    assert operand.element is not None
+    extra = -(operand.shape[2] + operand.padding) % multiple
+    data = codecs.pad_last(operand.data, extra * operand.element.bits // 8)
+    return dataclasses.replace(operand, data=data, padding=operand.padding + extra)
+
+
+def _tiled_scales(operand: Operand) -> jax.ShapeDtypeStruct:
+    batch, rows, k = operand.shape
+    words = ceil_div(k, _STEP) * (2 if operand.scale_type is ScaleType.E4M3 else 1)
+    return jax.ShapeDtypeStruct((batch, ceil_div(rows, _TILE), words, _TILE), jnp.uint32)
+
+
+def _gemm(
+    name: str,
+    summary: str,
+    unavailable: Callable[[Target], str | None],
+    operand_refusal: Callable[[Product], str | None],
+    row_multiple: int = 16,
+) -> Kernel:
+    def refusal(product: Product) -> str | None:
+        if found := operand_refusal(product):
+            return found
+        if product.tolerance is Tolerance.HIGHEST:
+            return "its instruction truncates sums by too much for precision='highest'"
+        return None
+
+    def run(product: Product, variant: Variant) -> Result:
+        lhs, rhs = (_padded(operand, row_multiple) for operand in product.operands)
+        product = dataclasses.replace(product, lhs=lhs, rhs=rhs)
+        return Result(call_product(name, product, [_tiled_scales(lhs), _tiled_scales(rhs)])[0])
+
+    return Kernel(name, summary, unavailable, run, refusal, _slower)
+
+
+def _fp4_refusal(product: Product) -> str | None:
+    def accepts(operand: Operand) -> bool:
+        return (
+            operand.element is Element.E2M1
+            and operand.has_standard_blocks
+            and operand.scale_type in (ScaleType.E8M0, ScaleType.E4M3)
+            and operand.scale_type is product.lhs.scale_type
+        )
+
+    return require(product, accepts, "two MXFP4 or two NVFP4 operands")
+
+
+def _mx_refusal(product: Product) -> str | None:
+    def accepts(operand: Operand) -> bool:
+        return operand.has_standard_blocks and operand.scale_type is ScaleType.E8M0
+
+    return require(product, accepts, "two MX operands")
+
+
+def _fp8_refusal(product: Product) -> str | None:
+    def accepts(operand: Operand) -> bool:
+        return (
+            operand.element in (Element.E4M3, Element.E5M2)
+            and operand.has_standard_blocks
+            and operand.scale_type in (None, ScaleType.FLOAT32)
+        )
+
+    return require(product, accepts, "FP8 elements with float32 scales")
+
+
+_BLACKWELL = _unavailable_on(120, 121)
+_FP8_SUMMARY = (
+    "multiplies on the FP8 tensor cores with mma.sync, and scales each 128 of K in float32"
+)
+
+KERNELS: tuple[Kernel, ...] = (
+    _gemm(
+        "sm120_fp4",
+        "multiplies packed FP4 on the block-scaled tensor cores (kind::mxf4nvf4)",
+        _BLACKWELL,
+        _fp4_refusal,
+        row_multiple=32,
+    ),
+    _gemm(
+        "sm120_mx",
+        "multiplies on the block-scaled tensor cores (kind::mxf8f6f4)",
+        _BLACKWELL,
+        _mx_refusal,
+    ),
+    _gemm("sm120_fp8", _FP8_SUMMARY, _BLACKWELL, _fp8_refusal),
+    _gemm("sm89_fp8", _FP8_SUMMARY, _unavailable_on(89), _fp8_refusal),
+)

@@ -1,0 +1,25 @@
+// The launchers of the GEMM on narrow floats, for sm_89, sm_120 and sm_121.
+#pragma once
+
+#include "cuda/kernels.h"
+#include "cuda/sm120/tile.h"
+
+namespace jaxmma::sm120 {
+
+// A product whose rows are aligned for `CopyPlan`, and the workspace for its scales.
+struct TiledProduct {
+  Product product;
+  uint32_t* scales[2];  // For each side: [batch, tiles, scale_words, 128 slots]
+  int scale_words;
+  bool wrong_lane;  // Makes each lane read its neighbour's scales. Only the model obeys.
+};
+
+// Fills `scales`, which each of the others needs.
+cudaError_t launch_tile_scales(const TiledProduct& tiled, cudaStream_t stream);
+
+cudaError_t launch_mx_gemm(const TiledProduct& tiled, cudaStream_t stream);
+cudaError_t launch_fp4_gemm(const TiledProduct& tiled, cudaStream_t stream);
+cudaError_t launch_fp8_gemm(const TiledProduct& tiled, cudaStream_t stream);
+cudaError_t launch_sm89_gemm(const TiledProduct& tiled, cudaStream_t stream);
+
+}  // namespace jaxmma::sm120
