@@ -196,11 +196,9 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 template <class Mma>
 cudaError_t launch_gemm(const TiledProduct& tiled, cudaStream_t stream) {
-  const Matrices& out = tiled.product.out;
   constexpr int kSharedBytes = sizeof(typename Pipeline<Mma>::Ring);
-  const int64_t tiles = out.batch * ceil_div(out.rows, kTile) * ceil_div(out.columns, kTile);
-  return launch<narrow_gemm_kernel<Mma, kSharedBytes>>({tiles, kThreads, kSharedBytes}, stream,
-                                                       tiled);
+  const Grid grid{tile_count(tiled.product.out), kThreads, kSharedBytes};
+  return launch<narrow_gemm_kernel<Mma, kSharedBytes>>(grid, stream, tiled);
 }
 
 // Launches the instruction of a kind that fits the operands, if both have `kFewestBits` or more.

@@ -25,6 +25,10 @@ JAXMMA_INLINE constexpr int warp_row(Side side, int warp) {
   return (side == kLhs ? warp % 2 : warp / 2) * kPieces * piece_rows(side);
 }
 
+inline int64_t tile_count(const Matrices& out) {
+  return out.batch * ceil_div(out.rows, kTile) * ceil_div(out.columns, kTile);
+}
+
 // Blocks walk down a band of tiles and then across it, so that neighbours share operands in L2.
 JAXMMA_INLINE Origin tile_origin(const Matrices& out, uint32_t block) {
   constexpr uint32_t kBand = 12;
