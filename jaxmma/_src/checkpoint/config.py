@@ -1,0 +1,105 @@
+"""What a checkpoint's configuration files say about its quantization.
+
+The tensors' names, dtypes and shapes decide how a weight is read. The configuration only rules
+things out: schemes that look like a supported one, and scales that fit another block by chance.
+"""
+
+import dataclasses
+import reprlib
+from pathlib import Path
+from typing import Any
+
+from jaxmma._src import formats
+from jaxmma._src.checkpoint import shards
+from jaxmma._src.formats import Element
+
+Block = tuple[int | None, int | None]
+
+SUPPORTED = "jaxmma reads MXFP4, MXFP8, NVFP4 and FP8 checkpoints"
+
+_METHODS = ("compressed-tensors", "fbgemm_fp8", "fp8", "modelopt", "mxfp4", "mxfp8", "nvfp4")
+_FP8_BLOCKS = [f.block for f in formats.FORMATS.values() if f.element is Element.E4M3]
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    quantized: bool = False
+    inverse_blocks: tuple[Block, ...] = ()  # Those of a `weight_scale_inv`, if known.
+    fp8_blocks: tuple[Block, ...] = ()  # Those of an FP8 weight's `weight_scale`, if known.
+
+
+def read(folder: Path) -> Config:
+    """Reads the configuration in a folder, if it has any. Raises for an unsupported scheme."""
+    if shards.is_present(path := folder / "hf_quant_config.json"):
+        modelopt = _section(path, shards.read_json(path), "quantization")
+        _check_algorithm(path, modelopt)
+    else:
+        modelopt = {}
+    section = _quantization(path) if shards.is_present(path := folder / "config.json") else {}
+    method = section.get("quant_method")
+    if method is not None and not str(method).lower().startswith(_METHODS):
+        raise _unsupported(path, "quant_method", method)
+    _check_algorithm(path, section)
+    block = section.get("weight_block_size")
+    return Config(
+        quantized=bool(section or modelopt.get("quant_algo")),
+        inverse_blocks=() if block is None else (_block(path, "weight_block_size", block),),
+        fp8_blocks=_group_blocks(path, _section(path, section, "config_groups")),
+    )
+
+
+def _unsupported(path: Path, key: str, value: Any) -> ValueError:
+    return ValueError(f"{path}: {key} {reprlib.repr(value)} is an unsupported scheme; {SUPPORTED}")
+
+
+def _section(path: Path, parent: dict[str, Any], key: str) -> dict[str, Any]:
+    section = parent.get(key) or {}
+    if not isinstance(section, dict):
+        raise ValueError(f"{path}: {key} is {reprlib.repr(section)}; expected a JSON object")
+    return section
+
+
+def _quantization(path: Path) -> dict[str, Any]:
+    model = shards.read_json(path)
+    key = "quantization_config"
+    return _section(path, model, key) or _section(path, _section(path, model, "text_config"), key)
+
+
+def _check_algorithm(path: Path, section: dict[str, Any]) -> None:
+    algorithm = section.get("quant_algo")
+    if algorithm and not any(part in str(algorithm).upper() for part in ("FP4", "FP8", "MIXED")):
+        raise _unsupported(path, "quant_algo", algorithm)
+
+
+def _block(path: Path, key: str, value: Any) -> Block:
+    for block in _FP8_BLOCKS:
+        if value == list(block):
+            return block
+    raise _unsupported(path, key, value)
+
+
+def _group_blocks(path: Path, groups: dict[str, Any]) -> tuple[Block, ...]:
+    """Checks compressed-tensors' groups, and returns the blocks of those with FP8 weights."""
+    blocks = []
+    for group in groups.values():
+        weights = _section(path, group, "weights") if isinstance(group, dict) else {}
+        if weights.get("type", "float") != "float":
+            raise _unsupported(path, "the weights' type", weights["type"])
+        if weights.get("symmetric") is False:
+            raise _unsupported(path, "the weights' symmetric", False)
+        if weights.get("num_bits") == 8:
+            blocks += _strategy_blocks(path, weights)
+    return tuple(blocks)
+
+
+def _strategy_blocks(path: Path, weights: dict[str, Any]) -> list[Block]:
+    match weights.get("strategy"):
+        case "tensor":
+            return [(None, None)]
+        case "channel":
+            return [(1, None)]
+        case "group":
+            return [_block(path, "group_size", [1, weights.get("group_size")])]
+        case "block":
+            return [_block(path, "block_structure", weights.get("block_structure"))]
+    return _FP8_BLOCKS

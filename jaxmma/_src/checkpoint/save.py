@@ -1,0 +1,96 @@
+"""`save_safetensors`."""
+
+import contextlib
+import os
+import secrets
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import NDArray
+
+from jaxmma._src.array import QuantizedArray
+from jaxmma._src.checkpoint import container, schema
+from jaxmma._src.checkpoint.load import as_path
+
+
+def save_safetensors(path: str | os.PathLike[str], tensors: Mapping[str, Any]) -> None:
+    """Writes arrays to one safetensors file, which `load_safetensors` restores bit for bit.
+
+    The write is atomic: if it fails, what was at `path` stays whole. Every later release of jaxmma
+    opens the file.
+
+    Args:
+      path: The file to write, in a folder that exists.
+      tensors: A flat mapping from names to `QuantizedArray`s, JAX arrays and NumPy arrays.
+
+    >>> import tempfile, jax.numpy as jnp, jaxmma
+    >>> w = jaxmma.quantize(jnp.ones((45, 8)), "mxfp6_e2m3", axis=0)
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     save_safetensors(f"{folder}/layer.safetensors", {"w": w, "bias": jnp.zeros(2)})
+    ...     jaxmma.load_safetensors(f"{folder}/layer.safetensors")
+    {'w': QuantizedArray(mxfp6_e2m3[45, 8], axis=-2), 'bias': Array([0., 0.], dtype=float32)}
+    """
+    path = as_path(path)
+    if not isinstance(tensors, Mapping):
+        raise TypeError(f"tensors must map names to arrays, got {type(tensors).__name__}")
+    contents = schema.encode({name: _checked(name, x) for name, x in tensors.items()})
+    layout = {name: (dtype, x.shape) for name, (dtype, x) in contents.tensors.items()}
+    header, order = container.encode_header(layout, contents.metadata)
+    with _replacing(path) as file:
+        file.write(header)
+        for name in order:
+            file.write(_bytes(*contents.tensors[name]).data)
+
+
+def _checked(name: Any, x: Any) -> Any:
+    if not isinstance(name, str):
+        raise TypeError(f"tensors has the key {name!r}; expected strings")
+    if name == container.METADATA:
+        raise ValueError(f"tensors has the key {name!r}, which safetensors reserves")
+    if isinstance(x, (int, float)):
+        return np.asarray(x)
+    if not isinstance(x, (QuantizedArray, jax.Array, np.ndarray, np.generic)):
+        nested = isinstance(x, (Mapping, list, tuple))
+        fix = ". Flatten a tree first, as with jax.tree.leaves_with_path" if nested else ""
+        raise TypeError(f"tensors[{name!r}] must be an array, got {type(x).__name__}{fix}")
+    if isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+        raise TypeError(f"tensors[{name!r}] is a PRNG key; save its jax.random.key_data")
+    return x
+
+
+def _bytes(dtype: str, x: Any) -> NDArray[Any]:
+    values = np.asarray(x)
+    if not values.dtype.isnative:
+        values = values.astype(values.dtype.newbyteorder())
+    data = values.ravel().view(np.uint8)
+    return data[::2] & 0xF | data[1::2] << 4 if dtype == "F4" else data
+
+
+@contextlib.contextmanager
+def _replacing(path: Path) -> Iterator[BinaryIO]:
+    """A new file, which takes the place of `path` once it is whole and on the disk."""
+    if path.is_dir():
+        raise IsADirectoryError(f"{path}: this is a folder; expected the name of a file")
+    if path.exists() and not path.is_file():
+        raise ValueError(f"{path}: this is not a regular file")
+    # tempfile's files are private to their owner, whatever the umask.
+    temporary = path.with_name(f".jaxmma-{secrets.token_hex(8)}.tmp")
+    try:
+        with temporary.open("xb") as file:
+            with contextlib.suppress(OSError):  # No old file, or a file system without modes.
+                shutil.copymode(path, temporary)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(temporary, path)
+    except BaseException as error:
+        with contextlib.suppress(OSError):
+            temporary.unlink()
+        if isinstance(error, OSError) and error.errno is not None:
+            raise OSError(error.errno, error.strerror, str(path)) from error
+        raise

@@ -1,0 +1,110 @@
+"""Finds a checkpoint's files. Links are never resolved: the Hugging Face cache is made of them."""
+
+import dataclasses
+import re
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+from jaxmma._src.checkpoint import container
+from jaxmma._src.checkpoint.container import Header
+
+_WEIGHTS = "model.safetensors"
+_INDEX = ".index.json"
+_NUMBERED = re.compile(r"(.*-)(\d+)-of-(\d+)\.safetensors")
+
+
+def read_headers(path: Path) -> list[Header]:
+    """The headers of a file, of an index's shards, or of a folder's checkpoint."""
+    if path.is_dir():
+        return _read_folder(path)
+    _require(path, "no such file or folder")
+    return _read_index(path) if path.suffix == ".json" else [container.read_header(path)]
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    _require(path, "no such file")
+    text = path.read_bytes()  # From bytes, json allows for a byte-order mark.
+    container.refuse_lfs_pointer(path, text)
+    return container.parse_object(path, "the file", text)
+
+
+def is_present(path: Path) -> bool:
+    """True for a broken link too, which must not pass for a file that the checkpoint lacks."""
+    return path.is_symlink() or path.exists()
+
+
+def _require(path: Path, cause: str) -> None:
+    if not path.exists():
+        link = f" (it is a broken link to {path.readlink()})" if path.is_symlink() else ""
+        raise FileNotFoundError(f"{path}: {cause}{link}")
+    if not path.is_file():
+        raise ValueError(f"{path}: this is not a regular file")
+
+
+def _read_folder(folder: Path) -> list[Header]:
+    for usual in (folder / (_WEIGHTS + _INDEX), folder / _WEIGHTS):
+        if is_present(usual):
+            _require(usual, "no such file")
+            return read_headers(usual)
+    indexes, files = (_visible(folder, f"*.safetensors{suffix}") for suffix in (_INDEX, ""))
+    if len(indexes) > 1:
+        names = ", ".join(index.name for index in indexes)
+        raise ValueError(f"{folder}: the folder holds several indexes; load one of {names}")
+    if indexes:
+        return _read_index(indexes[0])
+    if not files:
+        raise FileNotFoundError(f"{folder}: the folder holds no .safetensors file and no index")
+    for file in files:
+        _require(file, "the shard is missing")
+    _check_numbering(files)
+    return [container.read_header(file) for file in files]
+
+
+def _visible(folder: Path, pattern: str) -> list[Path]:
+    return sorted(path for path in folder.glob(pattern) if not path.name.startswith("."))
+
+
+def _check_numbering(files: list[Path]) -> None:
+    """Without an index, only names such as model-00001-of-00007 show that a shard is missing."""
+    series: dict[tuple[str, str], list[str]] = {}
+    for file in files:
+        if match := _NUMBERED.fullmatch(file.name):
+            series.setdefault((match[1], match[3]), []).append(match[2])
+    for (prefix, total), numbers in series.items():
+        present = set(map(int, numbers))
+        if len(present) < int(total):
+            absent = min(set(range(1, len(present) + 2)) - present)
+            name = f"{prefix}{absent:0{len(numbers[0])}}-of-{total}.safetensors"
+            raise FileNotFoundError(f"{files[0].with_name(name)}: the shard is missing")
+
+
+def _read_index(index: Path) -> list[Header]:
+    homes = read_json(index).get("weight_map")
+    if not (homes and isinstance(homes, dict) and all(isinstance(v, str) for v in homes.values())):
+        raise ValueError(f"{index}: expected an index, whose weight_map gives each tensor's shard")
+    paths = {shard: _shard_path(index, shard) for shard in sorted(set(homes.values()))}
+    for path in paths.values():
+        _require(path, f"the shard is missing, though {index.name} lists it")
+    headers = {path: container.read_header(path) for path in paths.values()}
+    for name, shard in homes.items():
+        if name not in headers[paths[shard]].tensors:
+            raise ValueError(
+                f"{paths[shard]}: tensor {name!r} is missing, though {index.name} puts it there"
+            )
+
+    def without_stale_copies(header: Header) -> Header:
+        tensors = {
+            name: tensor
+            for name, tensor in header.tensors.items()
+            if name not in homes or paths[homes[name]] == header.path
+        }
+        return dataclasses.replace(header, tensors=tensors)
+
+    return [without_stale_copies(header) for header in headers.values()]
+
+
+def _shard_path(index: Path, shard: str) -> Path:
+    name = PureWindowsPath(shard)  # It knows both separators, and drives.
+    if name.anchor or ".." in name.parts:
+        raise ValueError(f"{index}: the shard name {shard!r} leaves the checkpoint's folder")
+    return index.parent.joinpath(*name.parts)
