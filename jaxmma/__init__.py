@@ -5,8 +5,11 @@ import pkgutil
 # In a checkout this folder shadows the installed package, which holds the compiled modules.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
+from jaxmma._src.analysis.compare import compare_formats
 from jaxmma._src.array import QuantizedArray
 from jaxmma._src.backends.plan import Plan, SlowPathWarning
+from jaxmma._src.checkpoint.load import load_safetensors
+from jaxmma._src.checkpoint.save import save_safetensors
 from jaxmma._src.dot import explain, scaled_dot
 from jaxmma._src.formats import Format
 from jaxmma._src.policy import scaled_dots_saveable
@@ -22,9 +25,12 @@ __all__ = [
     "Recipe",
     "SlowPathWarning",
     "__version__",
+    "compare_formats",
     "dequantize",
     "explain",
+    "load_safetensors",
     "quantize",
+    "save_safetensors",
     "scaled_dot",
     "scaled_dots_saveable",
 ]

@@ -13,10 +13,13 @@ DOCUMENTED = [
     jaxmma.QuantizedArray,
     jaxmma.QuantizedArray.from_codes,
     jaxmma.Recipe,
+    jaxmma.compare_formats,
     jaxmma.dequantize,
     jaxmma.diagnostics.count_rescues,
     jaxmma.explain,
+    jaxmma.load_safetensors,
     jaxmma.quantize,
+    jaxmma.save_safetensors,
     jaxmma.scaled_dot,
     jaxmma.scaled_dots_saveable,
 ]

@@ -1,0 +1,1 @@
+"""Measuring what each format would do to an array."""
