@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import json
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +14,11 @@ from jax import lax
 
 from jaxmma._src import checks, codecs, formats
 from jaxmma._src.formats import Format
+from jaxmma._src.sharding import cuts
+from jaxmma._src.sharding.layout import names_in
 
 _LEAF_NAMES = ("data", "scales", "tensor_scale")
+_T = TypeVar("_T")
 
 
 def swap_if(x: jax.Array, axis: int) -> jax.Array:
@@ -21,7 +26,7 @@ def swap_if(x: jax.Array, axis: int) -> jax.Array:
     return x if axis == -1 else jnp.swapaxes(x, -1, -2)
 
 
-def swap_shape_if(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
+def swap_shape_if(shape: tuple[_T, ...], axis: int) -> tuple[_T, ...]:
     return tuple(shape) if axis == -1 else (*shape[:-2], shape[-1], shape[-2])
 
 
@@ -39,7 +44,7 @@ class QuantizedArray:
     ((2, 8), 272)
     """
 
-    __slots__ = ("_axis", "_data", "_format", "_padding", "_scales", "_tensor_scale")
+    __slots__ = ("_axis", "_data", "_format", "_origin", "_padding", "_scales", "_tensor_scale")
     __module__ = "jaxmma"  # The name that pickles record.
 
     _data: jax.Array  # [..., rows, bytes]
@@ -48,6 +53,7 @@ class QuantizedArray:
     _format: Format
     _axis: int
     _padding: int
+    _origin: cuts.Extent | None  # Set while shard_map has the leaves cut inside their blocks.
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         raise TypeError("make a QuantizedArray with jaxmma.quantize or QuantizedArray.from_codes")
@@ -139,6 +145,25 @@ class QuantizedArray:
         """NVFP4's float32 multiplier, of shape `shape[:-2]`; None for other formats."""
         return self._tensor_scale
 
+    def storage_spec(self, spec: jax.P) -> Any:
+        """Turns a spec over the logical axes into a matching pytree of specs, one for each leaf.
+
+        It serves `jax.device_put`, `jax.jit` and `jax.shard_map`. Each device should get whole
+        blocks; under `jax.set_mesh`, a spec that cannot give it those is a `ValueError`.
+
+        >>> import jax, jax.numpy as jnp, jaxmma
+        >>> q = jaxmma.quantize(jnp.ones((64, 8)), "nvfp4", axis=0)
+        >>> jax.tree.leaves(q.storage_spec(jax.P("model", None)))
+        [P(None, 'model'), P(None, 'model'), P()]
+        """
+        if not isinstance(spec, jax.P):
+            raise TypeError(f"spec must be a PartitionSpec, got {spec!r}")
+        if len(spec) > self.ndim:
+            raise ValueError(f"spec is {spec}; expected at most {self.ndim} entries for {self}")
+        entries = leaf_entries(self, (*spec, *[None] * (self.ndim - len(spec))), None)
+        _check_even(self, spec, entries)
+        return assemble(self._format, self._axis, self._padding, *(jax.P(*e) for e in entries))
+
     def __repr__(self) -> str:
         try:
             shape = ", ".join(map(str, self.shape))
@@ -149,12 +174,15 @@ class QuantizedArray:
     def __array__(self, *args: Any, **kwargs: Any) -> Any:
         raise TypeError("a QuantizedArray has no implicit values; call jaxmma.dequantize on it")
 
-    def tree_flatten(self) -> tuple[tuple[Any, ...], tuple[Format, int, int]]:
+    def tree_flatten(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         leaves = (self._data, self._scales, self._tensor_scale)
         count = 3 if formats.has_tensor_scale(self._format) else 2
-        return leaves[:count], (self._format, self._axis, self._padding)
+        static = self._format, self._axis, self._padding
+        if self._origin is not None:
+            return leaves[:count], (*static, self._origin)
+        return leaves[:count], cuts.noted(static, self._format, self._padding, self._data)
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[Format, int, int]]:
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
         # Orbax stores the keys and no static field, so the keys spell the static fields out.
         leaves, static = self.tree_flatten()
         suffix = f"{self._format}_axis{self._axis}_pad{self._padding}"
@@ -162,10 +190,16 @@ class QuantizedArray:
         return list(zip(keys, leaves, strict=False)), static
 
     @classmethod
-    def tree_unflatten(cls, static: tuple[Format, int, int], leaves: Any) -> QuantizedArray:
-        return assemble(*static, *leaves)
+    def tree_unflatten(cls, static: tuple[Any, ...], leaves: Any) -> QuantizedArray:
+        format, axis, padding, *rest = static
+        q = assemble(format, axis, padding, *leaves)
+        origin = rest[0] if rest else cuts.crossed(static)
+        if origin is not None and not cuts.is_sound(format, padding, q._data, origin):
+            q._origin = origin
+        return q
 
     def __getstate__(self) -> dict[str, Any]:
+        _check_uncut(self)
         leaves = (self._data, self._scales, self._tensor_scale)
         static = {"format": self._format.name, "axis": self._axis, "padding": self._padding}
         return static | dict(zip(_LEAF_NAMES, leaves, strict=True))
@@ -173,6 +207,7 @@ class QuantizedArray:
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._format = Format.named(state["format"])
         self._axis, self._padding = state["axis"], state["padding"]
+        self._origin = None
         self._data, self._scales, self._tensor_scale = (state[name] for name in _LEAF_NAMES)
 
 
@@ -181,13 +216,14 @@ def assemble(
 ) -> QuantizedArray:
     """Wraps stored leaves unchecked, since JAX rebuilds pytrees around arbitrary objects."""
     q = object.__new__(QuantizedArray)
-    q._format, q._axis, q._padding = format, axis, padding
+    q._format, q._axis, q._padding, q._origin = format, axis, padding, None
     q._data, q._scales, q._tensor_scale = data, scales, tensor_scale
     return q
 
 
 def stored_shape(q: QuantizedArray) -> tuple[int, ...]:
     """The shape in elements with the blocked axis last. Raises if the leaves do not agree."""
+    _check_uncut(q)
     format, data = q._format, tuple(q._data.shape)
     if len(data) >= -q._axis:
         shape = (*data[:-1], data[-1] * 8 // format.element.bits - q._padding)
@@ -201,7 +237,8 @@ def stored_shape(q: QuantizedArray) -> tuple[int, ...]:
     raise ValueError(
         f"leaves of shapes {[np.shape(x) for x in jax.tree.leaves(q)]} do not form a {format} "
         f"array blocked along axis {q._axis}. Only the leading axes of a QuantizedArray can be "
-        "mapped, scanned or indexed: its last two, the matrix axes, must stay whole."
+        "mapped, scanned or indexed: its last two, the matrix axes, must stay whole. To "
+        "shard them, use storage_spec and give each device whole blocks."
     )
 
 
@@ -216,6 +253,38 @@ def stored_leaves(q: QuantizedArray) -> tuple[jax.Array, jax.Array, jax.Array | 
                 "Leave QuantizedArrays out when casting a tree."
             )
     return q._data, q._scales, q._tensor_scale
+
+
+def leaf_entries(q: QuantizedArray, entries: Sequence[Any], whole: Any) -> list[tuple[Any, ...]]:
+    """Turns an entry for each logical axis into one for each axis of each leaf.
+
+    A scale that spans a matrix axis gets `whole` there.
+    """
+    stored = swap_shape_if(tuple(entries), q._axis)
+    matrix = zip(stored[-2:], q._scales.shape[-2:], strict=True)
+    scales = (*stored[:-2], *(whole if count == 1 else entry for entry, count in matrix))
+    return [stored, scales, stored[:-2]][: len(jax.tree.leaves(q))]
+
+
+def _check_even(q: QuantizedArray, spec: jax.P, entries: Sequence[tuple[Any, ...]]) -> None:
+    mesh = jax.sharding.get_abstract_mesh()
+    for leaf, own in zip(jax.tree.leaves(q), entries, strict=True):
+        for size, entry in zip(leaf.shape, own, strict=True):
+            count = math.prod(mesh.shape.get(name, 1) for name in names_in(entry))
+            if size % count != 0:
+                raise ValueError(
+                    f"spec is {spec}, which splits an axis of {q} {count} ways; expected each "
+                    "device to get the same number of whole blocks"
+                )
+
+
+def _check_uncut(q: QuantizedArray) -> None:
+    if q._origin is not None:
+        raise ValueError(
+            f"shard_map has split or joined a {q._format} array along an axis that ends in a "
+            "partial block, which would shift its scales or drop values; expected each device to "
+            "have whole blocks. Split another axis, or pad this one before quantizing."
+        )
 
 
 def _code_bytes(codes: Any, format: Format) -> jax.Array:
@@ -249,3 +318,21 @@ def _stored_scales(scales: Any, format: Format) -> jax.Array:
             f"for {format}"
         )
     return lax.bitcast_convert_type(scales, scale.storage)
+
+
+def _static_to_bytes(static: tuple[Any, ...]) -> bytes:
+    format, axis, padding = static
+    return json.dumps([format.name, axis, padding]).encode()
+
+
+def _static_from_bytes(serialized: bytes | bytearray) -> tuple[Any, ...]:
+    name, axis, padding = json.loads(serialized)
+    return Format.named(name), axis, padding
+
+
+jax.export.register_pytree_node_serialization(
+    QuantizedArray,
+    serialized_name="jaxmma.QuantizedArray",
+    serialize_auxdata=_static_to_bytes,
+    deserialize_auxdata=_static_from_bytes,
+)

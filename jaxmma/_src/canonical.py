@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxmma._src import codecs
-from jaxmma._src.array import QuantizedArray
+from jaxmma._src.array import QuantizedArray, swap_shape_if
 from jaxmma._src.backends.calls import WIDE_TYPES
 from jaxmma._src.backends.problem import Product, Tolerance
 from jaxmma._src.contraction import Contraction, Side
@@ -65,20 +65,20 @@ def recipe_operand(argument: Argument, side: Side) -> tuple[Operand, bool]:
     free, contracted = max(side.free, default=-1), max(side.contracted, default=-1)
     transposed = argument.scale_type is None and free > contracted
     if transposed:
-        side = Side(side.batch, side.contracted, side.free)
+        side = dataclasses.replace(side, free=side.contracted, contracted=side.free)
     return _operand(argument, side), transposed
 
 
 def _operand(argument: Argument, side: Side) -> Operand:
     value = argument.value
-    groups = (side.batch, side.free, side.contracted)
     if isinstance(value, QuantizedArray):
         last = value.ndim - 1
         swap = {last: last - 1, last - 1: last} if value.axis == -2 else {}
-        stored = ([swap.get(axis, axis) for axis in group] for group in groups)
-        return Operand.stored(value).canonical(*stored)
+        batch, free, contracted = ([swap.get(a, a) for a in group] for group in side.groups)
+        shards = side.shards and swap_shape_if(side.shards, value.axis)
+        return Operand.stored(value).canonical(batch, free, contracted, shards)
     if argument.scale_type is None:
-        return Operand(_wide(value)).canonical(*groups)
+        return Operand(_wide(value)).canonical(*side.groups, side.shards)
     return _scaled(*_constant((value, argument.scale)), argument.scale_type, side)
 
 
@@ -93,7 +93,7 @@ def _scaled(x: jax.Array, scale: jax.Array, scale_type: ScaleType, side: Side) -
     block = tuple(size // count if size else 1 for size, count in sizes)
     scales = lax.bitcast_convert_type(scale.astype(scale_type.dtype), scale_type.storage)
     operand = Operand(x, scales, scale_type=scale_type, block=block)
-    operand = operand.canonical(side.batch, side.free, side.contracted)
+    operand = operand.canonical(*side.groups, side.shards)
 
     x, element = operand.data, _ELEMENTS.get(x.dtype)
     if element is None:

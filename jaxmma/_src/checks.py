@@ -56,6 +56,11 @@ def scale_rounding(value: Any) -> None:
         raise ValueError(f"scale_rounding must be None, 'up' or 'floor', got {value!r}")
 
 
+def out_sharding(value: Any) -> None:
+    if not (value is None or isinstance(value, (jax.P, jax.NamedSharding))):
+        raise TypeError(f"out_sharding must be a PartitionSpec or a NamedSharding, got {value!r}")
+
+
 def key(value: Any) -> None:
     dtype, shape = getattr(value, "dtype", None), getattr(value, "shape", None)
     typed = dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key)

@@ -6,16 +6,23 @@ from typing import Any
 
 import jax
 
+from jaxmma._src.sharding.layout import unmerge
+
 Axes = tuple[int, ...]
 
 
 @dataclasses.dataclass(frozen=True)
 class Side:
-    """The role of each axis of one operand."""
+    """The role of each axis of one operand, and its count of shards for `layout.merge`."""
 
     batch: Axes
     free: Axes
     contracted: Axes
+    shards: Axes = ()
+
+    @property
+    def groups(self) -> tuple[Axes, Axes, Axes]:
+        return self.batch, self.free, self.contracted
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +34,20 @@ class Contraction:
     dot_shape: Axes
     order: Axes
     shape: Axes
+    shards: Axes = ()  # Along each axis of `dot_shape`, as in a `Side`.
+
+    @property
+    def result_groups(self) -> tuple[range, range, range]:
+        """The axes of `dot_shape` that are the batch, M and N."""
+        batch, rank = len(self.lhs.batch), len(self.dot_shape)
+        rows_end = batch + len(self.lhs.free)
+        return range(batch), range(batch, rows_end), range(rows_end, rank)
+
+    @property
+    def sources(self) -> Axes:
+        """For each axis of the result, that of `dot_shape`. The others have size 1."""
+        remaining = iter(self.order)
+        return tuple(next(a for a in remaining if self.dot_shape[a] == size) for size in self.shape)
 
     @property
     def dimension_numbers(self) -> tuple[tuple[Axes, Axes], tuple[Axes, Axes]]:
@@ -34,7 +55,14 @@ class Contraction:
 
     def arrange(self, out: jax.Array) -> jax.Array:
         """Gives a [batch, M, N] product its final shape."""
-        return out.reshape(self.dot_shape).transpose(self.order).reshape(self.shape)
+        out = unmerge(out, self.dot_shape, list(map(len, self.result_groups)), self.shards)
+        return out.transpose(self.order).reshape(self.shape)
+
+    def with_shards(self, lhs: Axes, rhs: Axes, out: Axes) -> "Contraction":
+        replace = dataclasses.replace
+        return replace(
+            self, lhs=replace(self.lhs, shards=lhs), rhs=replace(self.rhs, shards=rhs), shards=out
+        )
 
     def ending_with(self, position: int) -> "Contraction":
         """Moves one pair of contracted axes last, which leaves the result as it is."""

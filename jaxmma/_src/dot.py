@@ -13,14 +13,18 @@ from jaxmma._src import canonical, checks, contraction, hooks, seeds
 from jaxmma._src.array import QuantizedArray
 from jaxmma._src.backends import plan
 from jaxmma._src.backends.plan import Plan
-from jaxmma._src.backends.problem import Tolerance
+from jaxmma._src.backends.problem import Product, Tolerance
 from jaxmma._src.backends.target import default_target
 from jaxmma._src.canonical import Argument
 from jaxmma._src.formats import ScaleType
 from jaxmma._src.operand import Operand
 from jaxmma._src.primitives import training
-from jaxmma._src.primitives.dot import multiply
+from jaxmma._src.primitives.dot import UNPLACED, Layouts, multiply
+from jaxmma._src.primitives.sample import sample_seed
 from jaxmma._src.recipe import Recipe, operand_formats
+from jaxmma._src.sharding import explicit, placement
+from jaxmma._src.sharding import product as product_sharding
+from jaxmma._src.sharding.layout import UNKNOWN, Layout
 
 _PLAIN = "two plain operands that no recipe quantizes are lax.dot_general"
 
@@ -56,7 +60,8 @@ def scaled_dot(
         quantizes the plain operands, here and in the straight-through gradient products.
       key: A PRNG key for a recipe that rounds gradients stochastically. Without one, the seed
         comes from a sample of the data.
-      out_sharding: The result's sharding, as for `lax.dot_general`.
+      out_sharding: The result's sharding, as for `lax.dot_general`. Along Auto mesh axes, it is
+        a sharding constraint.
       implementation: None for the fastest; "xla" for the portable lowering; "native" to raise
         if no native kernel can serve.
 
@@ -68,14 +73,14 @@ def scaled_dot(
     """
     left, right, call = _parse(
         (lhs, lhs_scale), (rhs, rhs_scale), dimension_numbers, precision, preferred_element_type,
-        recipe, key, implementation,
+        recipe, key, out_sharding, implementation,
     )  # fmt: skip
     if left.scale_type is None and right.scale_type is None and call.recipe is None:
-        return _plain_dot(left.value, right.value, call, precision, out_sharding)
+        return _plain_dot(left.value, right.value, call, precision)
     if implementation != plan.XLA and (reason := _misplaced_blocks(left, right, call)):
         plan.warn_slow_path(reason, stacklevel=2)
     out: jax.Array = _scaled_dot(left, right, call, key)
-    return out if out_sharding is None else jax.sharding.reshard(out, out_sharding)
+    return out
 
 
 def explain(
@@ -95,7 +100,8 @@ def explain(
     """Says which kernel `scaled_dot` would run on the default device, and why.
 
     It takes `scaled_dot`'s arguments. Arrays may be abstract, as `jax.eval_shape` returns them.
-    With a recipe, the plan is that of the forward product.
+    With a recipe, the plan is that of the forward product. On an Explicit mesh, it is that of
+    one device's share.
 
     >>> import jax.numpy as jnp, jaxmma
     >>> q = jaxmma.quantize(jnp.ones((256, 256)), "mxfp8")
@@ -104,22 +110,11 @@ def explain(
     """
     left, right, call = _parse(
         (lhs, lhs_scale), (rhs, rhs_scale), dimension_numbers, precision, preferred_element_type,
-        recipe, key, implementation,
+        recipe, key, out_sharding, implementation,
     )  # fmt: skip
     if _scale_types(left, right, call.recipe) == (None, None):
         return Plan(plan.XLA, (), (f"{plan.XLA}: {_PLAIN}",))
-    products = []
-
-    def trace(left: Argument, right: Argument) -> tuple[Any, Any]:
-        if call.recipe is None:
-            products.append(canonical.product(left, right, call.axes, call.highest, call.dtype))
-        else:
-            products.append(training.forward(*_layer(left, right, call, call.recipe, False))[0])
-        return products[0].operands
-
-    operands = jax.eval_shape(trace, left, right)
-    product = dataclasses.replace(products[0], lhs=operands[0], rhs=operands[1])
-    chosen = plan.choose(product, default_target(), call.implementation)
+    chosen = plan.choose(_local_product(left, right, call), default_target(), call.implementation)
     if reason := _misplaced_blocks(left, right, call):
         chosen = dataclasses.replace(chosen, _reasons=(*chosen._reasons, f"slow path: {reason}"))
     return chosen
@@ -134,6 +129,8 @@ class _Call:
     dtype: np.dtype[Any]
     implementation: str | hooks.Pin | None
     recipe: Recipe | None
+    out_sharding: Any
+    layouts: Layouts = UNPLACED
 
 
 def _parse(
@@ -144,9 +141,11 @@ def _parse(
     preferred_element_type: Any,
     recipe: Any,
     key: Any,
+    out_sharding: Any,
     implementation: str | None,
 ) -> tuple[Argument, Argument, _Call]:
     checks.implementation(implementation)
+    checks.out_sharding(out_sharding)
     if recipe is not None:
         recipe = Recipe.named(recipe)
     if key is not None:
@@ -175,7 +174,7 @@ def _parse(
         implementation if implementation == plan.XLA else hooks.pinned_kernel() or implementation
     )
     recipe = recipe if plain else None  # Two constants leave it nothing to do.
-    return left, right, _Call(axes, _is_highest(precision), dtype, chosen, recipe)
+    return left, right, _Call(axes, _is_highest(precision), dtype, chosen, recipe, out_sharding)
 
 
 def _scale_types(
@@ -246,12 +245,14 @@ def _misplaced_blocks(left: Argument, right: Argument, call: _Call) -> str | Non
     return ". ".join(fixes) or None
 
 
-def _plain_dot(lhs: Any, rhs: Any, call: _Call, precision: Any, out_sharding: Any) -> jax.Array:
+def _plain_dot(lhs: Any, rhs: Any, call: _Call, precision: Any) -> jax.Array:
     if lhs.dtype != rhs.dtype or lhs.dtype.itemsize == 1:
         common = _promoted([lhs, rhs])
         lhs, rhs = lhs.astype(common), rhs.astype(common)
-    axes = call.axes
+    axes, out_sharding = call.axes, call.out_sharding
     direct = axes.shape == axes.dot_shape and axes.order == tuple(sorted(axes.order))
+    if out_sharding is not None and explicit.mesh_of((lhs, rhs), out_sharding).auto_axes:
+        direct = False  # JAX takes only Explicit axes.
     out = lax.dot_general(
         lhs,
         rhs,
@@ -260,10 +261,7 @@ def _plain_dot(lhs: Any, rhs: Any, call: _Call, precision: Any, out_sharding: An
         call.dtype,
         out_sharding=out_sharding if direct else None,
     )
-    if direct:
-        return out
-    out = axes.arrange(out)
-    return out if out_sharding is None else jax.sharding.reshard(out, out_sharding)
+    return out if direct else explicit.constrain(axes.arrange(out), out_sharding)
 
 
 def _layer(
@@ -276,26 +274,73 @@ def _layer(
     tolerance = Tolerance.of(*_scale_types(left, right, recipe), call.highest)
     dtype = canonical.result_dtype(call.dtype)
     return operands, training.Layer(
-        recipe, transposed, constant, keyed, tolerance, dtype, call.implementation
+        recipe,
+        transposed,
+        constant,
+        keyed,
+        tolerance,
+        dtype,
+        call.implementation,
+        layouts=call.layouts,
     )
 
 
-def _seed(operands: tuple[Operand, ...], recipe: Recipe, key: jax.Array | None) -> jax.Array | None:
-    if not recipe.stochastic_gradients or recipe.gradients is None:
+def _seed(
+    operands: tuple[Operand, ...], layer: training.Layer, key: jax.Array | None
+) -> jax.Array | None:
+    if not layer.recipe.stochastic_gradients or layer.recipe.gradients is None:
         return None
     if key is not None:
         return seeds.from_key(key)
-    return seeds.from_sample(operands[0].data) + seeds.from_sample(operands[1].data)
+    lhs, rhs = (sample_seed(x.data, layer.layout(side)) for side, x in enumerate(operands))
+    return lhs + rhs
+
+
+def _placed(
+    left: Argument, right: Argument, call: _Call
+) -> tuple[jax.sharding.AbstractMesh, _Call, Layout]:
+    """The mesh, the call with its layouts on that mesh, and the layout of the result."""
+    mesh = explicit.mesh_of((left, right), call.out_sharding)
+    if not mesh.explicit_axes:
+        return mesh, call, UNKNOWN
+    unit = 1 if call.recipe is None else training.longest_block(call.recipe)
+    axes, layouts, result = placement.place(mesh, (left, right), call.axes, call.out_sharding, unit)
+    return mesh, dataclasses.replace(call, axes=axes, layouts=layouts), result
+
+
+def _local_product(left: Argument, right: Argument, call: _Call) -> Product:
+    """The abstract forward product that a device computes."""
+    found = []
+
+    def trace(call: _Call, left: Argument, right: Argument) -> None:
+        if call.recipe is None:
+            product = canonical.product(left, right, call.axes, call.highest, call.dtype)
+        else:
+            product = training.forward(*_layer(left, right, call, call.recipe, False))[0]
+        found.append(product_sharding.local(product, call.layouts))
+
+    def place(left: Argument, right: Argument) -> None:
+        mesh, placed, _ = _placed(left, right, call)
+        explicit.run(mesh, functools.partial(trace, placed), left, right)
+
+    jax.eval_shape(place, left, right)
+    return found[0]
+
+
+def _multiply(call: _Call, left: Argument, right: Argument, key: jax.Array | None) -> jax.Array:
+    if call.recipe is None:
+        product = canonical.product(left, right, call.axes, call.highest, call.dtype)
+        out, tally = multiply(product, call.implementation, call.layouts)
+    else:
+        operands, layer = _layer(left, right, call, call.recipe, key is not None)
+        out, tally = training.multiply(operands, _seed(operands, layer, key), layer)
+    # JAX fails on a callback whose very argument a checkpoint policy has saved.
+    hooks.report_rescues(tally + 0)
+    return call.axes.arrange(out).astype(call.dtype)
 
 
 @functools.partial(jax.jit, static_argnums=2, inline=True)
 def _scaled_dot(left: Argument, right: Argument, call: _Call, key: jax.Array | None) -> jax.Array:
-    if call.recipe is None:
-        product = canonical.product(left, right, call.axes, call.highest, call.dtype)
-        out, tally = multiply(product, call.implementation)
-    else:
-        operands, layer = _layer(left, right, call, call.recipe, key is not None)
-        out, tally = training.multiply(operands, _seed(operands, call.recipe, key), layer)
-    # JAX fails on a callback whose very argument a checkpoint policy has saved.
-    hooks.report_rescues(tally + 0)
-    return call.axes.arrange(out).astype(call.dtype)
+    mesh, call, layout = _placed(left, right, call)
+    out = explicit.run(mesh, functools.partial(_multiply, call), left, right, key)
+    return explicit.constrain(explicit.typed(mesh, out, layout), call.out_sharding)

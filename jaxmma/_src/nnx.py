@@ -14,6 +14,7 @@ from jaxmma._src.dot import scaled_dot
 from jaxmma._src.formats import Format
 from jaxmma._src.quantize import quantize
 from jaxmma._src.recipe import Recipe
+from jaxmma._src.sharding import explicit
 
 try:
     from flax import nnx
@@ -152,7 +153,8 @@ class _Dot:
         k = math.prod(inputs.shape[axis] for axis in contracted)
         rows = inputs.transpose(*batch, *free, *contracted).reshape(*leading, k)
         axes = ((len(leading),), (len(batch),)), (range(len(batch)), kernel_batch)
+        if len(self.out_features) == 1:
+            return scaled_dot(rows, kernel, axes, recipe=self.recipe, **options)
         sharding = options.pop("out_sharding", None)
         out = scaled_dot(rows, kernel, axes, recipe=self.recipe, **options)
-        out = out.reshape(*leading, *self.out_features)
-        return out if sharding is None else jax.sharding.reshard(out, sharding)
+        return explicit.constrain(out.reshape(*leading, *self.out_features), sharding)

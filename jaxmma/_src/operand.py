@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jaxmma._src import codecs
 from jaxmma._src.array import QuantizedArray, stored_leaves, stored_shape
 from jaxmma._src.formats import FORMATS, Element, ScaleType, ceil_div, padding_for
+from jaxmma._src.sharding.layout import merge
 
 # For each scale type, the block length that kernels are written for.
 BLOCK_LENGTH = {ScaleType.E8M0: 32, ScaleType.E4M3: 16, ScaleType.FLOAT32: 128}
@@ -117,9 +118,13 @@ class Operand:
         return dataclasses.replace(self, block=(1, *self.block) if self.block else ())
 
     def canonical(
-        self, batch: Sequence[int], free: Sequence[int], contracted: Sequence[int]
+        self,
+        batch: Sequence[int],
+        free: Sequence[int],
+        contracted: Sequence[int],
+        shards: Sequence[int] = (),
     ) -> Operand:
-        """Flattens three groups of axes, each in the order given, to [batch, rows, K]."""
+        """Flattens three groups of axes to [batch, rows, K], as `merge` does."""
         groups = (tuple(batch), tuple(free), tuple(contracted))
         shape = self.shape
         merges = math.prod(shape[axis] for axis in contracted[:-1]) != 1
@@ -134,9 +139,9 @@ class Operand:
             varies = any(outer.shape[axis] != 1 for axis in free)
             full = (*batch, *free) if varies else batch
             sizes = [size if axis in full else 1 for axis, size in enumerate(shape)]
-            outer = _flatten(jnp.broadcast_to(outer, sizes), groups)
-        scales, block = operand._canonical_scales(groups)
-        data = _flatten(operand.data, groups)
+            outer = merge(jnp.broadcast_to(outer, sizes), groups, shards)
+        scales, block = operand._canonical_scales(groups, shards)
+        data = merge(operand.data, groups, shards)
         operand = dataclasses.replace(operand, data=data, scales=scales, outer=outer, block=block)
         return operand._with_kernel_blocks()
 
@@ -170,7 +175,7 @@ class Operand:
         )
 
     def _canonical_scales(
-        self, groups: tuple[tuple[int, ...], ...]
+        self, groups: tuple[tuple[int, ...], ...], shards: Sequence[int]
     ) -> tuple[jax.Array | None, tuple[int, ...]]:
         """In a group only the last axis can keep its blocks, if they do not straddle a seam."""
         if self.scales is None:
@@ -184,7 +189,7 @@ class Operand:
                     block[position] = self.block[axis]
                 else:
                     scales = _repeat(scales, axis, self.block[axis], shape[axis])
-        return _flatten(scales, groups), tuple(block)
+        return merge(scales, groups, shards), tuple(block)
 
     def _with_kernel_blocks(self) -> Operand:
         """Restates a canonical operand's long blocks in the terms that kernels know."""
@@ -211,8 +216,3 @@ def _repeat(x: jax.Array, axis: int, times: int, size: int) -> jax.Array:
         x = jnp.broadcast_to(jnp.expand_dims(x, axis + 1), (*before, count, times, *after))
         x = x.reshape(*before, count * times, *after)
     return jax.lax.slice_in_dim(x, 0, size, axis=axis)
-
-
-def _flatten(x: jax.Array, groups: tuple[tuple[int, ...], ...]) -> jax.Array:
-    sizes = [math.prod(x.shape[axis] for axis in group) for group in groups]
-    return x.transpose([axis for group in groups for axis in group]).reshape(sizes)

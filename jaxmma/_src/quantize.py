@@ -7,12 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmma._src import checks
-from jaxmma._src.array import QuantizedArray, assemble, stored_leaves
+from jaxmma._src import checks, seeds
+from jaxmma._src.array import QuantizedArray, assemble, leaf_entries, stored_leaves
 from jaxmma._src.backends.calls import WIDE_TYPES
 from jaxmma._src.backends.problem import Quantization
 from jaxmma._src.formats import Format, ScaleType, padding_for
 from jaxmma._src.primitives import quantize as primitives
+from jaxmma._src.sharding import explicit
+from jaxmma._src.sharding.placement import logical_layout
 
 
 def quantize(
@@ -110,14 +112,43 @@ def _quantize(
     how: Quantization,
     implementation: str | None,
 ) -> QuantizedArray:
-    x = x if x.dtype in WIDE_TYPES else x.astype(jnp.float32)
-    seed = None if key is None else jax.random.bits(key, (*x.shape[:-2], 2), jnp.uint32)
-    q = primitives.quantize(jnp.atleast_2d(x), tensor_scale, seed, how, implementation)
-    return _map_matrix_leaves(lambda leaf: leaf[0], q) if x.ndim == 1 else q
+    mesh = explicit.mesh_of((x, tensor_scale, key))
+    layout = logical_layout(mesh, x)
+
+    def compute(x: jax.Array, tensor_scale: Any, key: Any) -> QuantizedArray:
+        x = x if x.dtype in WIDE_TYPES else x.astype(jnp.float32)
+        seed = None if key is None else _seed(key, x)
+        q = primitives.quantize(
+            jnp.atleast_2d(x), tensor_scale, seed, how, implementation, layout.at_least_2d()
+        )
+        return _map_matrix_leaves(lambda leaf: leaf[0], q) if x.ndim == 1 else q
+
+    q = explicit.run(mesh, compute, x, tensor_scale, key)
+    leaves, tree = jax.tree.flatten(q)
+    if mesh.explicit_axes:
+        layouts = (layout.of(*splits) for splits in leaf_entries(q, layout.splits, ()))
+        leaves = list(map(functools.partial(explicit.typed, mesh), leaves, layouts))
+    if tensor_scale is not None and seeds.varying_axes(x):
+        leaves[2] = tensor_scale  # Inside shard_map, devices that shared it still do.
+    result: QuantizedArray = jax.tree.unflatten(tree, leaves)
+    return result
+
+
+def _seed(key: jax.Array, x: jax.Array) -> jax.Array:
+    """One for each matrix. Devices that share a key but not x get different ones."""
+    seed = jax.random.bits(key, (*x.shape[:-2], 2), jnp.uint32)
+    return seeds.for_shard(seed, tuple(sorted(seeds.varying_axes(x) - seeds.varying_axes(key))))
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2), inline=True)
 def _dequantize(q: QuantizedArray, dtype: np.dtype[Any], implementation: str | None) -> jax.Array:
     computed = dtype if dtype in WIDE_TYPES else np.dtype(np.float32)
-    values = primitives.dequantize(_map_matrix_leaves(jnp.atleast_2d, q), computed, implementation)
-    return values.reshape(q.shape).astype(dtype)
+    mesh = explicit.mesh_of(q)
+    layout = logical_layout(mesh, q)
+
+    def compute(q: QuantizedArray) -> jax.Array:
+        matrices = _map_matrix_leaves(jnp.atleast_2d, q)
+        values = primitives.dequantize(matrices, computed, implementation, layout.at_least_2d())
+        return values.reshape(q.shape).astype(dtype)
+
+    return explicit.typed(mesh, explicit.run(mesh, compute, q), layout)

@@ -1,5 +1,7 @@
 """Seeds for the stochastic rounding of gradients. A seed is one uint32, and sums of seeds wrap."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -23,6 +25,21 @@ def from_sample(x: jax.Array) -> jax.Array:
     bits = lax.bitcast_convert_type(sample, unsigned).astype(jnp.uint32)
     factors = np.random.default_rng(0).integers(2**32, size=bits.size, dtype=np.uint32) | 1
     return jnp.sum((bits ^ (bits >> 16)) * factors, dtype=jnp.uint32)
+
+
+def for_shard(seed: jax.Array, axes: tuple[Any, ...]) -> jax.Array:
+    """A seed that differs between the devices along these manual mesh axes."""
+    if not axes:
+        return seed
+    # The first product keeps apart the devices of nested regions.
+    index = lax.axis_index(axes).astype(jnp.uint32)
+    return seed * np.uint32(0x2C1B3C6D) + index * np.uint32(0x297A2D39)
+
+
+def varying_axes(x: jax.Array) -> set[Any]:
+    """The mesh axes along which, inside `shard_map`, devices hold different arrays."""
+    type = jax.typeof(x)
+    return {name for name in type.manual_axis_type.varying if type.sharding.mesh.shape[name] > 1}
 
 
 def for_both_axes(seed: jax.Array, batch: int) -> jax.Array:

@@ -1,12 +1,14 @@
 """The primitive for the canonical product. Its arguments are the leaves of two `Operand`s."""
 
+import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.interpreters import ad, batching
+from jax.interpreters import ad
 
 from jaxmma._src.backends import plan, xla_dot
 from jaxmma._src.backends.cuda import availability
@@ -17,9 +19,17 @@ from jaxmma._src.hooks import Pin
 from jaxmma._src.operand import Operand
 from jaxmma._src.primitives import rules
 from jaxmma._src.primitives.turn import turned
+from jaxmma._src.sharding import product as product_sharding
+from jaxmma._src.sharding.layout import UNKNOWN, Layout, interleaving, shards, unmerge, unused
+from jaxmma._src.sharding.partition import Partition
+
+Layouts = tuple[Layout, ...]  # Those of lhs, rhs and their product, all canonical.
+UNPLACED: Layouts = (UNKNOWN,) * 3
 
 
-def multiply(product: Product, implementation: str | Pin | None) -> Sequence[jax.Array]:
+def multiply(
+    product: Product, implementation: str | Pin | None, layouts: Layouts = UNPLACED
+) -> Sequence[jax.Array]:
     """Returns the product, and the MX fold's [tiles, rescued]."""
     leaves, tree = jax.tree.flatten(product.operands)
     results: Sequence[jax.Array] = scaled_dot_p.bind(
@@ -28,6 +38,7 @@ def multiply(product: Product, implementation: str | Pin | None) -> Sequence[jax
         tolerance=product.tolerance,
         dtype=product.dtype,
         implementation=implementation,
+        layouts=layouts,
     )
     return results
 
@@ -66,46 +77,97 @@ def _lower(target: Target, *leaves: jax.Array, **params: Any) -> list[jax.Array]
     return [result.out, jnp.zeros(2, jnp.int32) if result.tally is None else result.tally]
 
 
+def _partition(*leaves: Any, **params: Any) -> Partition:
+    on_device = functools.partial(multiply, implementation=params["implementation"])
+    return product_sharding.partition(_product(leaves, **params), on_device)
+
+
+@dataclasses.dataclass(frozen=True)
+class Joined:
+    """Two operands that have taken in a mapped axis.
+
+    Attributes:
+      axis: The place of the mapped axis in their product.
+      shape: The shape of the product with that axis.
+      shards: Along each axis of that shape, as `merge` took them.
+    """
+
+    operands: list[Operand]
+    layouts: Layouts
+    axis: int
+    shape: tuple[int, ...]
+    shards: tuple[int, ...]
+
+    def restore(self, out: jax.Array) -> jax.Array:
+        ranks = [1 + (axis == self.axis) for axis in range(3)]
+        return unmerge(out, self.shape, ranks, self.shards)
+
+
 def join_mapped_axis(
     tree: Any,
     args: Sequence[jax.Array],
     axes: Sequence[int | None],
+    mesh_axes: tuple[Any, ...],
+    layouts: Layouts,
     transposed: Sequence[bool] = (False, False),
-) -> tuple[list[Operand], int, tuple[int, ...]]:
+    unit: int | None = 1,
+) -> Joined:
     """The mapped axis joins the batch or, if the other operand is shared, the rows.
 
-    A `transposed` operand is plain, and [batch, K, rows].
-
-    Returns:
-      The two operands, the place of the mapped axis in their product, and the shape that has it.
+    A `transposed` operand is plain, and [batch, K, rows]. Split rows may be reordered in runs of
+    `unit`, unless that is None.
     """
     trees = tree.children()
     split = trees[0].num_leaves
     parts = [(args[:split], axes[:split]), (args[split:], axes[split:])]
     mapped = [any(axis is not None for axis in part_axes) for _, part_axes in parts]
+    operands = [
+        trees[side].unflatten(rules.to_front(*part) if mapped[side] else part[0])
+        for side, part in enumerate(parts)
+    ]
+    rows = (operand.shape[-1 if transposed[side] else -2] for side, operand in enumerate(operands))
+    shape, size = (operands[0].shape[-3], *rows), rules.mapped_size(args, axes)
 
-    operands, rows = [], []
-    for side, (leaves, leaf_axes) in enumerate(parts):
-        leaves = rules.to_front(leaves, leaf_axes) if mapped[side] else leaves
-        operand = trees[side].unflatten(leaves)
-        batch = operand.shape[-3]
-        rows.append(operand.shape[-1 if transposed[side] else -2])
-        if mapped[side]:
-            groups = [[1], [2], [3]]
-            groups[0 if all(mapped) else 2 if transposed[side] else 1].insert(0, 0)
-            operand = operand.with_leading_axis().canonical(*groups)
-        operands.append(operand)
-
+    # The canonical axis that it joins, in the product and in each operand that is mapped.
     axis = 0 if all(mapped) else 1 if mapped[0] else 2
-    shape = [batch, *rows]
-    return operands, axis, (*shape[:axis], rules.mapped_size(args, axes), *shape[axis:])
+    places = {side: min(axis, 1) for side in (0, 1) if mapped[side]} | {2: axis}
+    outer = layouts[2].named(mesh_axes)
+    inner = max(shards(layouts[i][place - 3]) for i, place in places.items())
+    run = 1 if axis == 0 else unit and max((unit, *operands[axis - 1].block[1:2]))
+    counts = interleaving((size, shape[axis]), (shards(outer), inner), run) if run else (1, 1)
+
+    def around(place: int) -> tuple[int, ...]:
+        return (*[1] * place, *counts, *[1] * (2 - place))
+
+    joined = list(layouts)
+    for i, place in places.items():
+        own = layouts[i]
+        joined[i] = own.of(*(outer * (j == place) + own[j - 3] for j in range(3)))
+        if i < 2:
+            place += place == 1 and transposed[i]
+            groups = [[0, j + 1] if j == place else [j + 1] for j in range(3)]
+            along = (counts[0], *(counts[1] if j == place else 1 for j in range(3)))
+            operands[i] = operands[i].with_leading_axis().canonical(*groups, shards=along)
+    return Joined(operands, tuple(joined), axis, (*shape[:axis], size, *shape[axis:]), around(axis))
 
 
-def _batch(args: Sequence[jax.Array], axes: Sequence[int | None], **params: Any) -> Any:
-    (lhs, rhs), axis, shape = join_mapped_axis(params["tree"], args, axes)
+def _batch(args: Any, axes: Any, mesh_axes: Any, **params: Any) -> Any:
+    joined = join_mapped_axis(params["tree"], args, axes, mesh_axes, params["layouts"])
+    lhs, rhs = joined.operands
     product = Product(lhs, rhs, params["tolerance"], params["dtype"])
-    out, tally = multiply(product, params["implementation"])
-    return [out.reshape(shape), tally], [axis, None]
+    out, tally = multiply(product, params["implementation"], joined.layouts)
+    return [joined.restore(out), tally], [joined.axis, None]
+
+
+def gradient_layouts(layouts: Layouts, side: int, decoded: bool = False) -> Layouts:
+    """For a side's gradient: the cotangent's, the other operand's once turned, and its own.
+
+    An operand to be `decoded` is first gathered along the mesh axes that split the side's rows.
+    """
+    other, own = layouts[1 - side].mT, layouts[side]
+    if decoded:
+        other = other.of(*(unused(split, [own[-2]]) for split in other.splits))
+    return layouts[2].swapped_if(-1 - side), other, own
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
@@ -129,18 +191,19 @@ def _transpose(cotangents: Sequence[Any], *leaves: Any, **params: Any) -> list[A
         return results
     lhs, rhs = params["tree"].unflatten(leaves)
     if ad.is_undefined_primal(lhs.data):
-        index, cotangent, constant = 0, cotangents[0], rhs
+        side, index, cotangent, constant = 0, 0, cotangents[0], rhs
     else:
-        index, cotangent, constant = len(jax.tree.leaves(lhs)), cotangents[0].mT, lhs
+        side, index, cotangent, constant = 1, len(jax.tree.leaves(lhs)), cotangents[0].mT, lhs
     tolerance, implementation = params["tolerance"], unpinned(params["implementation"])
-    operands = Operand(cotangent), turned(constant, tolerance, implementation)
+    layouts = gradient_layouts(params["layouts"], side, decoded=True)
+    operands = Operand(cotangent), turned(constant, tolerance, implementation, layouts[1])
     product = Product(*operands, tolerance, leaves[index].aval.dtype)
-    results[index], _ = multiply(product, implementation)
+    results[index], _ = multiply(product, implementation, layouts)
     return results
 
 
-scaled_dot_p = rules.define("jaxmma_scaled_dot", _lower)
+scaled_dot_p = rules.define("jaxmma_scaled_dot", _lower, _partition)
 scaled_dot_p.def_abstract_eval(_types)
-batching.primitive_batchers[scaled_dot_p] = _batch
+rules.def_batching(scaled_dot_p, _batch)
 ad.primitive_jvps[scaled_dot_p] = _jvp
 ad.primitive_transposes[scaled_dot_p] = _transpose

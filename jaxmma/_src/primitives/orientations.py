@@ -9,9 +9,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.interpreters import ad, batching, partial_eval
+from jax.interpreters import ad, partial_eval
 
-from jaxmma._src.array import assemble
+from jaxmma._src import seeds as seeding
+from jaxmma._src.array import assemble, swap_shape_if
 from jaxmma._src.backends import conversions, native_quantize
 from jaxmma._src.backends.problem import Orientation, Quantization
 from jaxmma._src.backends.target import Target
@@ -19,7 +20,10 @@ from jaxmma._src.formats import Format, has_tensor_scale
 from jaxmma._src.hadamard import Hadamard
 from jaxmma._src.operand import Operand
 from jaxmma._src.primitives import rules
-from jaxmma._src.primitives.quantize import leaf_types, quantize, refuse_derivative
+from jaxmma._src.primitives.quantize import leaf_types, quantize, quantize_shard, refuse_derivative
+from jaxmma._src.sharding import conversion
+from jaxmma._src.sharding.layout import UNKNOWN, Layout, fitted, names
+from jaxmma._src.sharding.partition import Partition, Splits, whole_blocks
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +47,7 @@ def quantize_orientations(
     roundings: Mapping[int, Rounding],
     seeds: jax.Array | None,
     implementation: str | None,
+    layout: Layout = UNKNOWN,
 ) -> dict[int, Operand]:
     """Every quantization that a recipe makes of one tensor.
 
@@ -51,20 +56,23 @@ def quantize_orientations(
       roundings: For axis -1, axis -2 or both, in one format.
       seeds: For stochastic rounding, uint32 [2, batch, 2], indexed by the axis.
       implementation: As for `quantize`.
+      layout: That of x.
 
     Returns:
       For each of those axes, the canonical operand whose K it is.
     """
+    if seeds is not None:
+        seeds = seeding.for_shard(seeds, tuple(sorted(seeding.varying_axes(x))))
     seed_of = {} if seeds is None else {axis: seeds[axis] for axis in roundings}
     fusable = tuple(
         Orientation(Quantization(r.format, axis, r.floor_scales), r.hadamard)
         for axis, r in roundings.items()
         if r.format is not None and r.format.block[1] is not None and not _splits(r, r.format)
     )
-    operands = _fused(x, seed_of, fusable, implementation) if fusable else {}
+    operands = _fused(x, seed_of, fusable, implementation, layout) if fusable else {}
     for axis, rounding in roundings.items():
         if axis not in operands:
-            operands[axis] = _along(x, axis, rounding, seed_of.get(axis), implementation)
+            operands[axis] = _along(x, axis, rounding, seed_of.get(axis), implementation, layout)
     return operands
 
 
@@ -74,7 +82,12 @@ def _splits(rounding: Rounding, format: Format) -> bool:
 
 
 def _along(
-    x: jax.Array, axis: int, rounding: Rounding, seed: jax.Array | None, implementation: str | None
+    x: jax.Array,
+    axis: int,
+    rounding: Rounding,
+    seed: jax.Array | None,
+    implementation: str | None,
+    layout: Layout,
 ) -> Operand:
     if rounding.hadamard is not None:
         x = rounding.hadamard.apply(x, axis)
@@ -85,7 +98,13 @@ def _along(
         other = x.ndim + (-3 - axis)
         x = x.reshape(*x.shape[:other], count, x.shape[other] // count, *x.shape[other + 1 :])
         x = jnp.moveaxis(x, other, 1)
-    q = quantize(x, None, seed, Quantization(format, axis, rounding.floor_scales), implementation)
+        joined = layout[-3 - axis]
+        stack = fitted(joined, count)
+        layout = layout.of(
+            layout[-3], stack, *swap_shape_if((joined[len(stack) :], layout[axis]), axis)
+        )
+    how = Quantization(format, axis, rounding.floor_scales)
+    q = quantize(x, None, seed, how, implementation, layout)
     return Operand.stored(q).canonical([0], range(1, x.ndim - 1), [x.ndim - 1])
 
 
@@ -94,10 +113,15 @@ def _fused(
     seeds: dict[int, jax.Array],
     orientations: tuple[Orientation, ...],
     implementation: str | None,
+    layout: Layout,
 ) -> dict[int, Operand]:
     args, tree = jax.tree.flatten((x, seeds))
     leaves = orientations_p.bind(
-        *args, tree=tree, orientations=orientations, implementation=implementation
+        *args,
+        tree=tree,
+        orientations=orientations,
+        implementation=implementation,
+        layouts=(layout,),
     )
     operands = {}
     for each, own in zip(orientations, _shares(leaves, orientations), strict=True):
@@ -117,6 +141,7 @@ def _lower(
     tree: Any,
     orientations: tuple[Orientation, ...],
     implementation: str | None,
+    **_: Any,
 ) -> list[jax.Array]:
     x, seeds = tree.unflatten(args)
     # The kernel takes float16 as a float32 copy, which only a transform makes worthwhile.
@@ -126,11 +151,49 @@ def _lower(
         return native_quantize.quantize_orientations(x, seeds, orientations)
     leaves = []
     for each in orientations:
-        values, axis = x, each.how.axis
-        if each.hadamard is not None:  # The kernel does not round the transform either.
-            matrices = x.astype(jnp.float32).reshape(math.prod(x.shape[:-2]), *x.shape[-2:])
-            values = each.hadamard.apply(matrices, axis).reshape(each.transformed_shape(x.shape))
-        leaves += jax.tree.leaves(quantize(values, None, seeds.get(axis), each.how, implementation))
+        values, seed = _transformed(x, each), seeds.get(each.how.axis)
+        leaves += jax.tree.leaves(quantize(values, None, seed, each.how, implementation))
+    return leaves
+
+
+def _transformed(x: jax.Array, orientation: Orientation) -> jax.Array:
+    """In float32, since the kernel does not round the transform either."""
+    if orientation.hadamard is None:
+        return x
+    matrices = x.astype(jnp.float32).reshape(math.prod(x.shape[:-2]), *x.shape[-2:])
+    values = orientation.hadamard.apply(matrices, orientation.how.axis)
+    return values.reshape(orientation.transformed_shape(x.shape))
+
+
+def _partition(*args: Any, **params: Any) -> Partition:
+    x, orientations = args[0], params["orientations"]
+    format, axes = orientations[0].how.format, [each.how.axis for each in orientations]
+    sizes = conversion.sizes(x.shape, format, *axes)
+    for each, axis in zip(orientations, axes, strict=True):
+        sizes[axis].append(whole_blocks(x.shape[axis], each.hadamard and each.hadamard.size))
+    return Partition(
+        [conversion.value_factors(x.ndim), *[conversion.seed_factors(x.ndim)] * (len(args) - 1)],
+        [factors for axis in axes for factors in conversion.leaf_factors(x.ndim, format, axis)],
+        sizes,
+        (0, len(args)),
+        functools.partial(_run_shard, params | {"layouts": (UNKNOWN,)}),
+    )
+
+
+def _run_shard(
+    params: dict[str, Any], splits: Splits, _: Splits, *args: jax.Array
+) -> Sequence[jax.Array]:
+    (x, seeds), orientations = params["tree"].unflatten(args), params["orientations"]
+    across = names(conversion.matrix_split(splits))
+    leaves: list[jax.Array] = []
+    if not (across and has_tensor_scale(orientations[0].how.format)):
+        own = (seeding.for_shard(seed, across) for seed in args[1:])
+        leaves += orientations_p.bind(x, *own, **params)
+        return leaves
+    # Each orientation's tensor scale is agreed between a pass that measures and one that rounds.
+    for each in orientations:
+        values, seed = _transformed(x, each), seeds.get(each.how.axis)
+        leaves += quantize_shard(splits, values, None, seed, each.how, params["implementation"])
     return leaves
 
 
@@ -153,10 +216,8 @@ def _drop_unused(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
     return [True] * len(equation.invars), smaller
 
 
-orientations_p = rules.define("jaxmma_quantize_orientations", _lower)
+orientations_p = rules.define("jaxmma_quantize_orientations", _lower, _partition)
 orientations_p.def_abstract_eval(_types)
 ad.primitive_jvps[orientations_p] = functools.partial(refuse_derivative, orientations_p)
-batching.primitive_batchers[orientations_p] = functools.partial(
-    rules.batch_over_leading_axes, orientations_p
-)
+rules.def_leading_axes(orientations_p)
 partial_eval.dce_rules[orientations_p] = _drop_unused

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching
+from jax.interpreters import ad
 
 from jaxmma._src import formats
 from jaxmma._src.array import QuantizedArray, assemble, swap_shape_if
@@ -16,6 +16,9 @@ from jaxmma._src.backends import conversions
 from jaxmma._src.backends.problem import Quantization
 from jaxmma._src.backends.target import Target
 from jaxmma._src.primitives import rules
+from jaxmma._src.sharding import conversion
+from jaxmma._src.sharding.layout import UNKNOWN, Layout
+from jaxmma._src.sharding.partition import Partition, Splits
 
 
 def quantize(
@@ -24,26 +27,78 @@ def quantize(
     seed: jax.Array | None,
     how: Quantization,
     implementation: str | None,
+    layout: Layout = UNKNOWN,
 ) -> QuantizedArray:
     args, tree = jax.tree.flatten((x, tensor_scale, seed))
-    leaves = quantize_p.bind(*args, tree=tree, how=how, implementation=implementation)
+    leaves = quantize_p.bind(
+        *args, tree=tree, how=how, implementation=implementation, layouts=(layout,)
+    )
     return assemble(
         how.format, how.axis, formats.padding_for(how.format, x.shape[how.axis]), *leaves
     )
 
 
-def dequantize(q: QuantizedArray, dtype: np.dtype[Any], implementation: str | None) -> jax.Array:
-    leaves, tree = jax.tree.flatten(q)
+def dequantize(
+    q: QuantizedArray, dtype: np.dtype[Any], implementation: str | None, layout: Layout = UNKNOWN
+) -> jax.Array:
+    """`layout` is that of the values."""
+    # Parameters outlive a call, so this tree must not remember the leaves' shapes.
+    leaves, tree = jax.tree.leaves(q), jax.tree.structure(jax.tree.map(lambda _: 0, q))
     values: jax.Array
-    (values,) = dequantize_p.bind(*leaves, tree=tree, dtype=dtype, implementation=implementation)
+    (values,) = dequantize_p.bind(
+        *leaves,
+        tree=tree,
+        dtype=dtype,
+        implementation=implementation,
+        layouts=(layout.swapped_if(q.axis),),
+    )
     return values
 
 
 def _lower_quantize(
-    target: Target, *args: jax.Array, tree: Any, how: Quantization, implementation: str | None
+    target: Target,
+    *args: jax.Array,
+    tree: Any,
+    how: Quantization,
+    implementation: str | None,
+    **_: Any,
 ) -> list[jax.Array]:
     x, tensor_scale, seed = tree.unflatten(args)
     return conversions.quantize(target, x, tensor_scale, seed, how, implementation)
+
+
+def quantize_shard(
+    splits: Splits,
+    x: jax.Array,
+    tensor_scale: jax.Array | None,
+    seed: jax.Array | None,
+    how: Quantization,
+    implementation: str | None,
+) -> Sequence[jax.Array]:
+    def local(x: jax.Array, tensor_scale: Any, seed: Any) -> Sequence[jax.Array]:
+        return jax.tree.leaves(quantize(x, tensor_scale, seed, how, implementation))
+
+    return conversion.quantize_shard(local, splits, x, tensor_scale, seed, how)
+
+
+def _partition_quantize(
+    *args: Any, tree: Any, how: Quantization, implementation: str | None, **_: Any
+) -> Partition:
+    x, tensor_scale, seed = tree.unflatten(args)
+    values = conversion.value_factors(x.ndim)
+    given = ((x, values), (tensor_scale, values[:-2]), (seed, conversion.seed_factors(x.ndim)))
+
+    def run(splits: Splits, _: Splits, *args: jax.Array) -> Sequence[jax.Array]:
+        x, tensor_scale, seed = tree.unflatten(args)
+        return quantize_shard(splits, x, tensor_scale, seed, how, implementation)
+
+    return Partition(
+        [factors for arg, factors in given if arg is not None],
+        conversion.leaf_factors(x.ndim, how.format, how.axis),
+        conversion.sizes(x.shape, how.format, how.axis),
+        (0, len(args)),
+        run,
+    )
 
 
 def leaf_types(shape: tuple[int, ...], how: Quantization) -> list[Any]:
@@ -70,9 +125,27 @@ def refuse_derivative(
 
 
 def _lower_dequantize(
-    target: Target, *leaves: jax.Array, tree: Any, dtype: np.dtype[Any], implementation: str | None
+    target: Target,
+    *leaves: jax.Array,
+    tree: Any,
+    dtype: np.dtype[Any],
+    implementation: str | None,
+    **_: Any,
 ) -> list[jax.Array]:
     return [conversions.dequantize(target, tree.unflatten(leaves), dtype, implementation)]
+
+
+def _partition_dequantize(
+    *leaves: Any, tree: Any, dtype: np.dtype[Any], implementation: str | None, **_: Any
+) -> Partition:
+    q = tree.unflatten(leaves)
+    return Partition(
+        conversion.leaf_factors(q.ndim, q.format, q.axis),
+        [conversion.value_factors(q.ndim)],
+        conversion.sizes(q.shape, q.format, q.axis),
+        (0, len(leaves)),
+        lambda _, __, *leaves: [dequantize(tree.unflatten(leaves), dtype, implementation)],
+    )
 
 
 def _dequantize_types(*leaves: Any, tree: Any, dtype: np.dtype[Any], **params: Any) -> list[Any]:
@@ -84,15 +157,12 @@ def _dequantize_jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: A
     return results, [rules.zero_tangent(results[0])]
 
 
-quantize_p = rules.define("jaxmma_quantize", _lower_quantize)
+quantize_p = rules.define("jaxmma_quantize", _lower_quantize, _partition_quantize)
 quantize_p.def_abstract_eval(lambda x, *_, how, **params: leaf_types(x.shape, how))
 ad.primitive_jvps[quantize_p] = functools.partial(refuse_derivative, quantize_p)
+rules.def_leading_axes(quantize_p)
 
-dequantize_p = rules.define("jaxmma_dequantize", _lower_dequantize)
+dequantize_p = rules.define("jaxmma_dequantize", _lower_dequantize, _partition_dequantize)
 dequantize_p.def_abstract_eval(_dequantize_types)
 ad.primitive_jvps[dequantize_p] = _dequantize_jvp
-
-for _primitive in (quantize_p, dequantize_p):
-    batching.primitive_batchers[_primitive] = functools.partial(
-        rules.batch_over_leading_axes, _primitive
-    )
+rules.def_leading_axes(dequantize_p)

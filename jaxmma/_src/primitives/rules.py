@@ -1,6 +1,7 @@
 """What the primitives' rules have in common."""
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, cast
 
@@ -8,9 +9,19 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Primitive
-from jax.interpreters import mlir
+from jax.interpreters import batching, mlir
 
+from jaxmma._src.backends import plan
 from jaxmma._src.backends.target import Target, cuda_target
+from jaxmma._src.sharding import auto, internals
+from jaxmma._src.sharding.layout import Layout, shards
+from jaxmma._src.sharding.partition import Partition, in_shard_map
+
+_KERNEL_PLATFORMS = ("cpu", "cuda")
+_CUT_BLOCK = (
+    "a mesh splits an axis inside its blocks, so the array is gathered along it; give each device "
+    "a whole number of blocks (with a recipe, also along the tokens)"
+)
 
 
 def _varying_axes(types: Iterable[Any]) -> frozenset[str]:
@@ -47,8 +58,15 @@ class _Primitive(Primitive):
         return super().def_abstract_eval(typed)  # type: ignore[no-untyped-call]
 
 
-def define(name: str, lower: Callable[..., Sequence[jax.Array]]) -> Primitive:
-    """A primitive with several results that lowers to `lower(target, *args, **params)`."""
+def define(
+    name: str,
+    lower: Callable[..., Sequence[jax.Array]],
+    partition: Callable[..., Partition] | None = None,
+) -> Primitive:
+    """A primitive with several results that lowers to `lower(target, *args, **params)`.
+
+    On several devices, `partition(*types, **params)` divides it. It then has a parameter `layouts`.
+    """
     primitive: Any = _Primitive(name)
 
     @functools.lru_cache(maxsize=1024)
@@ -64,11 +82,23 @@ def define(name: str, lower: Callable[..., Sequence[jax.Array]]) -> Primitive:
             target = Target(platform, exporting=True)
         else:
             target = cuda_target() if platform == "cuda" else Target(platform)
+        types: Sequence[Any] = (*ctx.avals_in, *ctx.avals_out)
+        if partition is not None and all(math.prod(x.shape) != 0 for x in types):
+            layouts = params["layouts"]
+            if shards(layouts[0].explicit) > 1:
+                divided = partition(*ctx.avals_in, **params)
+                if divided.cuts_a_block(layouts):
+                    plan.warn_slow_path(_CUT_BLOCK)
+                return mlir.lower_fun(functools.partial(in_shard_map, divided, layouts))(ctx, *args)
+            # Elsewhere there is no kernel to call, and XLA can split its own operations.
+            if platform in _KERNEL_PLATFORMS and not target.exporting and auto.applies(ctx):
+                label = f"{name} {target!r} {params}"
+                return auto.lower(ctx, partition(*ctx.avals_in, **params), label, *args)
         return mlir.lower_fun(functools.partial(lower, target, **params))(ctx, *args)
 
     primitive.def_impl(run_eagerly)
     mlir.register_lowering(primitive, functools.partial(rule, "this platform"))
-    for platform in ("cpu", "cuda"):
+    for platform in _KERNEL_PLATFORMS:
         mlir.register_lowering(primitive, functools.partial(rule, platform), platform=platform)
     return cast(Primitive, primitive)
 
@@ -96,6 +126,28 @@ def batch_over_leading_axes(
     """The batching rule of a primitive whose leading axes are independent."""
     results = primitive.bind(*to_front(args, axes), **params)
     return results, [0] * len(results)
+
+
+def def_batching(primitive: Primitive, rule: Callable[..., Any]) -> None:
+    """`rule(args, axes, mesh_axes, **params)` also learns what splits the mapped axis."""
+
+    def batch(axis_data: Any, args: Sequence[jax.Array], axes: Any, **params: Any) -> Any:
+        if all(axis is None for axis in axes):
+            results = primitive.bind(*args, **params)
+            return results, [None] * len(results)
+        return rule(args, axes, internals.mapped_mesh_axes(axis_data), **params)
+
+    batching.fancy_primitive_batchers[primitive] = batch
+
+
+def def_leading_axes(primitive: Primitive) -> None:
+    """Batches a partitioned primitive whose leading axes are independent."""
+
+    def rule(args: Any, axes: Any, mesh_axes: Any, layouts: Sequence[Layout], **params: Any) -> Any:
+        layouts = tuple(each.of(each.named(mesh_axes), *each.splits) for each in layouts)
+        return batch_over_leading_axes(primitive, args, axes, layouts=layouts, **params)
+
+    def_batching(primitive, rule)
 
 
 def zero_tangent(x: jax.Array) -> Any:

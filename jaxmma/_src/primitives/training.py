@@ -17,18 +17,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.interpreters import ad, batching
+from jax.interpreters import ad
 
 from jaxmma._src import hooks, seeds
 from jaxmma._src.backends import plan
 from jaxmma._src.backends.problem import Product, Tolerance
-from jaxmma._src.formats import Format
+from jaxmma._src.formats import Format, has_tensor_scale
 from jaxmma._src.hadamard import Hadamard
 from jaxmma._src.operand import Operand
 from jaxmma._src.primitives import dot, rules
 from jaxmma._src.primitives.orientations import Rounding, quantize_orientations
+from jaxmma._src.primitives.sample import sample_seed
 from jaxmma._src.primitives.turn import turned
 from jaxmma._src.recipe import Recipe, is_mx, operand_formats
+from jaxmma._src.sharding.layout import Layout, names
 
 _SIDES = (0, 1)
 
@@ -43,6 +45,7 @@ class Layer:
       keyed: Whether the seed is the caller's. If not, a sample of the gradient joins it.
       tolerance: That of the forward product.
       stacked: For each side, how many matrices `vmap` has joined along its rows.
+      layouts: Those of the forward product, where no side is transposed.
     """
 
     recipe: Recipe
@@ -53,6 +56,7 @@ class Layer:
     dtype: np.dtype[Any]
     implementation: str | hooks.Pin | None
     stacked: tuple[int, ...] = (1, 1)
+    layouts: dot.Layouts = dot.UNPLACED
 
     @property
     def unpinned(self) -> str | None:
@@ -64,6 +68,10 @@ class Layer:
 
     def rows_axis(self, side: int) -> int:
         return -3 - self.k_axis(side)
+
+    def layout(self, side: int) -> Layout:
+        """That of a side as it came."""
+        return self.layouts[side].swapped_if(self.k_axis(side))
 
     def format(self, side: int) -> Format | None:
         return None if side == self.constant else operand_formats(self.recipe)[side]
@@ -84,6 +92,13 @@ class Layer:
         """The contract's row for a product of two formats."""
         lhs, rhs = (None if format is None else format.scale for format in (first, second))
         return Tolerance.of(lhs, rhs, self.tolerance is Tolerance.HIGHEST)
+
+
+def longest_block(recipe: Recipe) -> int:
+    """A length that every block and Hadamard group of a recipe divides."""
+    formats = recipe.activations, recipe.weights, recipe.gradients
+    lengths = (format.block[1] or 1 for format in formats if format is not None)
+    return max((16 if recipe.hadamard else 1, *lengths))
 
 
 def multiply(
@@ -109,14 +124,16 @@ def forward(
         roundings = {k: layer.rounding(format, stacked=layer.stacked[side])}
         if wanted[other]:
             roundings[rows] = layer.rounding(format, hadamard=layer.hadamards(other)[0])
-        along = quantize_orientations(operand.data, roundings, None, layer.unpinned)
+        along = quantize_orientations(
+            operand.data, roundings, None, layer.unpinned, layer.layout(side)
+        )
         quantized[side], residuals[other] = along[k], along.get(rows)
     return Product(quantized[0], quantized[1], layer.tolerance, layer.dtype), residuals
 
 
 def _run_forward(product: Product, layer: Layer) -> Sequence[jax.Array]:
     unquantized = layer.constant is None and operand_formats(layer.recipe) == (None, None)
-    return dot.multiply(product, plan.XLA if unquantized else layer.implementation)
+    return dot.multiply(product, plan.XLA if unquantized else layer.implementation, layer.layouts)
 
 
 def _lower(_: Any, *leaves: jax.Array, tree: Any, layer: Layer) -> Sequence[jax.Array]:
@@ -130,9 +147,7 @@ def _types(*leaves: Any, tree: Any, layer: Layer) -> list[Any]:
     return dot.result_types((operands[0].shape[0], m, n), layer.dtype)
 
 
-def _batch(
-    args: Sequence[jax.Array], axes: Sequence[int | None], *, tree: Any, layer: Layer
-) -> Any:
+def _batch(args: Any, axes: Any, mesh_axes: Any, *, tree: Any, layer: Layer) -> Any:
     operands_tree = tree.children()[0]
     count = operands_tree.num_leaves
     seed = args[count] if len(args) > count else None
@@ -142,10 +157,18 @@ def _batch(
     if all(axis is None for axis in axes):
         return multiply(operands_tree.unflatten(args), seed, layer), [None, None]
 
-    operands, axis, shape = dot.join_mapped_axis(operands_tree, args, axes, layer.transposed)
-    stacked = [n * shape[axis] if axis == 1 + side else n for side, n in enumerate(layer.stacked)]
-    out, tally = multiply(operands, seed, dataclasses.replace(layer, stacked=tuple(stacked)))
-    return [out.reshape(shape), tally], [axis, None]
+    # Matrices that share no scale are taken apart again, which needs their rows in order.
+    formats = (format for format in map(layer.format, _SIDES) if format is not None)
+    apart = any(format.block[0] != 1 or has_tensor_scale(format) for format in formats)
+    unit = None if apart else longest_block(layer.recipe)
+    joined = dot.join_mapped_axis(
+        operands_tree, args, axes, mesh_axes, layer.layouts, layer.transposed, unit
+    )
+    size = joined.shape[joined.axis]
+    stacked = [n * size if joined.axis == 1 + side else n for side, n in enumerate(layer.stacked)]
+    layer = dataclasses.replace(layer, stacked=tuple(stacked), layouts=joined.layouts)
+    out, tally = multiply(joined.operands, seed, layer)
+    return [joined.restore(out), tally], [joined.axis, None]
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, tree: Any, layer: Layer) -> Any:
@@ -173,10 +196,10 @@ def _tangent(*leaves: Any, tree: Any, layer: Layer, shape: tuple[int, ...]) -> l
         if change is None:
             continue
         if layer.constant is None:
-            residual = turned(residual, tolerance, layer.unpinned)
+            residual = turned(residual, tolerance, layer.unpinned, layer.layouts[1 - side])
         pair = [Operand(change.mT if layer.transposed[side] else change), residual]
         product = Product(pair[side], pair[1 - side], tolerance, total.dtype)
-        term, _ = dot.multiply(product, layer.unpinned)
+        term, _ = dot.multiply(product, layer.unpinned, layer.layouts)
         if (hadamard := layer.hadamards(side)[1]) is not None:
             term = hadamard.transposed(term, -1 - side, shape[-1 - side])
         total += term
@@ -195,31 +218,37 @@ def _transpose(
     sides = [side for side in _SIDES if ad.is_undefined_primal(changes[side])]
 
     if seed is not None:
-        seed = seed if layer.keyed else seed + seeds.from_sample(cotangent)
+        seed = seed if layer.keyed else seed + sample_seed(cotangent, layer.layouts[2])
         seed = seeds.for_both_axes(seed, shape[0])
     roundings = {
         -1 - side: layer.rounding(recipe.gradients, hadamard=layer.hadamards(side)[1])
         for side in sides
     }
-    along = quantize_orientations(cotangent, roundings, seed, layer.unpinned)
+    along = quantize_orientations(cotangent, roundings, seed, layer.unpinned, layer.layouts[2])
 
     for side in sides:
         residual, format = residuals[side], layer.format(1 - side)
         tolerance = layer.tolerance_of(recipe.gradients, format)
+        layouts = dot.gradient_layouts(layer.layouts, side, decoded=layer.constant is not None)
         if layer.constant is not None:
-            residual = turned(residual, tolerance, layer.unpinned)
+            residual = turned(residual, tolerance, layer.unpinned, layouts[1])
         # Their order gives the gradient its operand's layout.
-        pair = (residual, along[-1 - side])[:: 1 if layer.transposed[side] else -1]
+        pair = along[-1 - side], residual
+        if layer.transposed[side]:
+            pair, layouts = pair[::-1], (layouts[1], layouts[0], layouts[2].mT)
         product = Product(pair[0], pair[1], tolerance, changes[side].aval.dtype)
         unquantized = layer.constant is None and format is None and recipe.gradients is None
-        gradient, tally = dot.multiply(product, plan.XLA if unquantized else layer.unpinned)
+        implementation = plan.XLA if unquantized else layer.unpinned
+        gradient, tally = dot.multiply(product, implementation, layouts)
         hooks.report_rescues(tally)
         results[0 if changes[0] is None else side] = gradient
     return results
 
 
-def _batch_tangent(args: Sequence[jax.Array], axes: Sequence[int | None], **params: Any) -> Any:
-    return jax.vmap(functools.partial(_tangent, **params), tuple(axes))(*args), [0]
+def _batch_tangent(args: Any, axes: Any, mesh_axes: Any, **params: Any) -> Any:
+    split = names(params["layer"].layouts[2].named(mesh_axes)) or None
+    tangent = jax.vmap(functools.partial(_tangent, **params), tuple(axes), spmd_axis_name=split)
+    return tangent(*args), [0]
 
 
 def _jvp_of_tangent(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
@@ -233,7 +262,7 @@ def _jvp_of_tangent(primals: Sequence[Any], tangents: Sequence[Any], **params: A
 
 recipe_dot_p = rules.define("jaxmma_recipe_dot", _lower)
 recipe_dot_p.def_abstract_eval(_types)
-batching.primitive_batchers[recipe_dot_p] = _batch
+rules.def_batching(recipe_dot_p, _batch)
 ad.primitive_jvps[recipe_dot_p] = _jvp
 
 recipe_tangent_p = rules.define(
@@ -242,6 +271,6 @@ recipe_tangent_p = rules.define(
 recipe_tangent_p.def_abstract_eval(
     lambda *_, tree, layer, shape: [rules.result_type(shape, layer.dtype)]
 )
-batching.primitive_batchers[recipe_tangent_p] = _batch_tangent
+rules.def_batching(recipe_tangent_p, _batch_tangent)
 ad.primitive_jvps[recipe_tangent_p] = _jvp_of_tangent
 ad.primitive_transposes[recipe_tangent_p] = _transpose

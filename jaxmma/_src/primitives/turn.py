@@ -8,17 +8,25 @@ from jaxmma._src.array import QuantizedArray, assemble
 from jaxmma._src.backends.problem import Tolerance
 from jaxmma._src.operand import Operand
 from jaxmma._src.primitives.quantize import dequantize
+from jaxmma._src.sharding.layout import UNKNOWN, Layout
 
 
-def turned(operand: Operand, tolerance: Tolerance, implementation: str | None) -> Operand:
-    """[batch, rows, K] -> [batch, K, rows], decoded by `dequantize` where it has a format."""
+def turned(
+    operand: Operand, tolerance: Tolerance, implementation: str | None, layout: Layout = UNKNOWN
+) -> Operand:
+    """[batch, rows, K] -> [batch, K, rows], decoded by `dequantize` where it has a format.
+
+    `layout` is that of the result. The operand is gathered to it before it is decoded.
+    """
     outer = operand.outer
     per_row = outer is not None and outer.shape[1] != 1
     q = _as_array(operand, per_row)
     if q is None:
         return operand.canonical((0,), (2,), (1,))
     dtype = np.dtype(jnp.bfloat16 if tolerance is Tolerance.LOOSE else jnp.float32)
-    return Operand(dequantize(q.mT, dtype, implementation), outer=None if per_row else outer)
+    return Operand(
+        dequantize(q.mT, dtype, implementation, layout), outer=None if per_row else outer
+    )
 
 
 def _as_array(operand: Operand, per_row: bool) -> QuantizedArray | None:

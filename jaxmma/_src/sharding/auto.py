@@ -1,0 +1,159 @@
+"""The lowering of a `Partition` on Auto axes, where XLA picks layouts and then calls back.
+
+XLA describes a layout as an array of device numbers. A program need not have one mesh, or any,
+so this recovers mesh axes from those arrays, and names each by its stride.
+"""
+
+import collections
+import hashlib
+import itertools
+import math
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import custom_partitioning as partitioning
+from jax.experimental.xla_metadata import set_xla_metadata
+from jax.interpreters import mlir
+
+from jaxmma._src.sharding import internals
+from jaxmma._src.sharding.layout import Layout, MeshAxis, Split, names, shards
+from jaxmma._src.sharding.partition import Factors, Partition, Splits
+
+
+def applies(ctx: mlir.LoweringRuleContext) -> bool:
+    """Whether XLA has devices to split an operation over, and a partitioner that reads rules."""
+    shardy = getattr(jax.config, "jax_use_shardy_partitioner", True)
+    return internals.device_counts(ctx)[1] > 1 and shardy
+
+
+def lower(ctx: mlir.LoweringRuleContext, partition: Partition, label: str, *values: Any) -> Any:
+    """`label` tells the call from every other that has the same shapes."""
+    count, _ = internals.device_counts(ctx)
+    results: Sequence[Any] = ctx.avals_out
+
+    def place(_: Any, arg_types: Any, result_types: Any) -> Any:
+        types = (*arg_types, *result_types)
+        grid = _Grid(count, [types[index] for index in partition.leaders])
+        before, after = partition.choose(partition.wishes(grid.layouts))
+
+        def run(*args: jax.Array) -> Any:
+            with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+                return tuple(partition.run(before, after, *args))
+
+        outputs = tuple(grid.sharding(own, after) for own in partition.results)
+        return grid.mesh, run, outputs, tuple(grid.sharding(own, before) for own in partition.args)
+
+    # On several devices, JAX traces this function only for the types of its results.
+    function: Any = partitioning.custom_partitioning(
+        lambda *_: tuple(jnp.zeros(x.shape, x.dtype) for x in results)
+    )
+    rule = _rule(partition, [*ctx.avals_in, *results])
+    function.def_partition(place, decode_shardings=False, sharding_rule=rule)
+
+    def call(*args: jax.Array) -> Any:
+        # The persistent cache's key has this, and nothing of what the callback will emit.
+        source = f"{sys.modules['jaxmma'].__version__} {label}"
+        with set_xla_metadata(jaxmma_call=hashlib.sha256(source.encode()).hexdigest()[:16]):
+            return function(*args)
+
+    return mlir.lower_fun(call)(internals.with_devices(ctx, count), *values)
+
+
+def _rule(partition: Partition, types: Sequence[Any]) -> Any:
+    """Each axis is its factor, which counts whole blocks, and a rest that it shares with none."""
+    sizes: dict[str, int] = {}
+    fresh = (f"rest{number}" for number in itertools.count())
+    alone: set[str] = set()
+
+    def axis(factor: Any, size: int) -> Any:
+        count = 1 if factor is None else math.gcd(*partition.sizes[factor])
+        parts = {f"factor{factor}".replace("-", "_"): count, next(fresh): size // count}
+        parts = {name: n for name, n in parts.items() if n > 1} or {next(fresh): 1}
+        sizes.update(parts)
+        if len(parts) > 1:
+            return partitioning.CompoundFactor(*parts)
+        alone.update(parts)
+        return next(iter(parts))
+
+    arrays = [
+        partitioning.ArrayMapping(*map(axis, own, x.shape))
+        for own, x in zip((*partition.args, *partition.results), types, strict=True)
+    ]
+    args, results = arrays[: len(partition.args)], arrays[len(partition.args) :]
+    hidden: dict[str, Any] = {name: size for name, size in sizes.items() if name not in alone}
+    return partitioning.SdyShardingRule(tuple(args), tuple(results), **hidden)
+
+
+_Run = collections.namedtuple("_Run", ["stride", "size"])
+
+
+def _runs(line: Sequence[int]) -> Iterator[_Run]:
+    """Reads device numbers as the digits of a counter, the minor one first."""
+    while len(line) > 1 and line[0] == 0:
+        size = next((i for i, device in enumerate(line) if device != i * line[1]), len(line))
+        yield _Run(line[1], size)
+        line = line[::size]
+
+
+def _tiling(x: jax.ShapeDtypeStruct) -> list[list[_Run]]:
+    """The runs along each axis of an array, and last those that `shard_map` has made manual."""
+    sharding = internals.to_hlo(x)
+    if not sharding.is_tiled():
+        return [[] for _ in range(x.ndim + 1)]
+    devices = np.reshape(sharding.tile_assignment_devices(), sharding.tile_assignment_dimensions())
+    lines = [np.moveaxis(devices, axis, -1).flat[:size] for axis, size in enumerate(devices.shape)]
+    kinds = zip(lines[x.ndim :], sharding.subgroup_types(), strict=False)
+    manual = next((line for line, kind in kinds if kind == internals.MANUAL), lines[0][:1])
+    return [list(_runs(line.tolist())) for line in (*lines[: x.ndim], manual)]
+
+
+class _Grid:
+    """A mesh of the devices in their order, that has the layouts of some arrays.
+
+    Where it cannot have one, that costs a collective: XLA reshards to what the callback asks for.
+    """
+
+    def __init__(self, count: int, arrays: Sequence[jax.ShapeDtypeStruct]) -> None:
+        tilings = [_tiling(x) for x in arrays]
+        manual = max((tiling[-1] for tiling in tilings), key=len)
+        cuts = {1, count}
+        for run in itertools.chain(manual, *itertools.chain(*tilings)):
+            for cut in (run.stride, run.stride * run.size):
+                if all(max(cut, other) % min(cut, other) == 0 for other in cuts) and cut < count:
+                    cuts.add(cut)
+        steps = itertools.pairwise(sorted(cuts, reverse=True))
+        self._strides = {MeshAxis(f"stride{low}", high // low): low for high, low in steps}
+        self._manual = self._split(manual)
+        self.layouts = [Layout((), tuple(map(self._free, tiling[:-1]))) for tiling in tilings]
+        shape = tuple(axis.size for axis in self._strides)
+        self.mesh = jax.sharding.AbstractMesh(shape, names(self._strides))
+
+    def _split(self, runs: Sequence[_Run]) -> Split:
+        return tuple(
+            axis
+            for run in reversed(runs)
+            for axis, stride in self._strides.items()
+            if run.stride <= stride < run.stride * run.size
+        )
+
+    def _free(self, runs: Sequence[_Run]) -> Split:
+        return tuple(axis for axis in dict.fromkeys(self._split(runs)) if axis not in self._manual)
+
+    def sharding(self, factors: Factors, splits: Splits) -> jax.sharding.Sharding:
+        axes = list(self._strides)
+        groups = [splits[factor] for factor in factors]
+        rest = tuple(axis for axis in axes if axis not in sum(groups, self._manual))
+        last = {internals.MANUAL: self._manual, internals.REPLICATED: rest}
+        last = {kind: split for kind, split in last.items() if split}
+        groups += last.values()
+        tiled = internals.HloSharding.iota_tile(
+            [shards(group) for group in groups],
+            [axis.size for axis in axes],
+            [axes.index(axis) for group in groups for axis in group],
+            list(last),
+        )
+        return internals.from_hlo(tiled, self.mesh.size)

@@ -1,0 +1,72 @@
+"""The boundary with Explicit meshes, where shardings are part of the arrays' types.
+
+Types cannot follow packing and flattening. So a public function reads its arguments' layouts,
+hands them to the primitives as parameters, and runs with those axes made Auto.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.sharding import AbstractMesh, AxisType, NamedSharding
+
+from jaxmma._src.sharding.layout import UNKNOWN, Layout, MeshAxis, fitted, names_in, spec_of
+
+
+def mesh_of(arrays: Any, sharding: Any = None) -> AbstractMesh:
+    """The context's mesh or, outside one, that of some arrays or a sharding. It may be empty."""
+    meshes = [jax.sharding.get_abstract_mesh()]
+    meshes += [jax.typeof(x).sharding.mesh for x in jax.tree.leaves(arrays)]
+    meshes += [sharding.mesh.abstract_mesh] if isinstance(sharding, NamedSharding) else []
+    return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
+
+
+def requested(mesh: AbstractMesh, sharding: Any, rank: int) -> Layout:
+    """The layout that a `PartitionSpec` or a `NamedSharding` describes."""
+    whole = Layout(tuple(MeshAxis(name, mesh.shape[name]) for name in mesh.explicit_axes))
+    entries = (*getattr(sharding, "spec", sharding).partitions, *[None] * rank)
+    return whole.of(*map(whole.named, entries[:rank]))
+
+
+def layout_of(mesh: AbstractMesh, x: Any) -> Layout:
+    return requested(mesh, jax.typeof(x).sharding, x.ndim) if mesh.explicit_axes else UNKNOWN
+
+
+def run(mesh: AbstractMesh, function: Callable[..., Any], *args: Any) -> Any:
+    """Calls a function with no Explicit axes. Give each of its results a type with `typed`."""
+    if not mesh.explicit_axes:
+        return function(*args)
+    hidden = mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, AxisType.Auto))
+    with jax.sharding.use_abstract_mesh(hidden):
+        return function(*jax.sharding.reshard(args, NamedSharding(hidden, jax.P())))
+
+
+def typed(mesh: AbstractMesh, x: jax.Array, layout: Layout) -> jax.Array:
+    """Gives a result of `run` as much of a layout as divides its shape."""
+    if not mesh.explicit_axes:
+        return x
+    splits = (fitted(layout[axis], x.shape[axis]) for axis in range(-x.ndim, 0))
+    result: jax.Array = jax.sharding.reshard(x, NamedSharding(mesh, spec_of(splits)))
+    return result
+
+
+def constrain(x: jax.Array, sharding: Any) -> jax.Array:
+    """Applies an `out_sharding`: to the type along Explicit axes, as a constraint along Auto."""
+    if sharding is None:
+        return x
+    mesh = mesh_of(x, sharding)
+
+    def along(axes: tuple[Any, ...]) -> Any:
+        spec = getattr(sharding, "spec", sharding)
+        kept = (tuple(name for name in names_in(entry) if name in axes) for entry in spec)
+        spec = jax.P(*(entry or None for entry in kept))
+        return sharding.update(spec=spec) if isinstance(sharding, NamedSharding) else spec
+
+    if not mesh.auto_axes:
+        x = jax.sharding.reshard(x, sharding)
+    elif not mesh.explicit_axes:
+        x = jax.lax.with_sharding_constraint(x, sharding)
+    else:
+        x = jax.sharding.reshard(x, along(mesh.explicit_axes))
+        x = jax.lax.with_sharding_constraint(x, along(mesh.auto_axes))
+    return x
