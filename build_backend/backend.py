@@ -40,9 +40,9 @@ _COMPILER = [
 
 
 def _requirements() -> list[str]:
-    if not toolchain.architectures(os.environ.get("JAXMMA_CUDA_ARCHS", "auto")):
-        return _HEADERS
-    return _HEADERS if toolchain.system_nvcc() else _HEADERS + _COMPILER
+    wanted = toolchain.architectures(os.environ.get("JAXMMA_CUDA_ARCHS", "auto"))
+    compiler = _COMPILER if wanted and not toolchain.system_nvcc() else []
+    return _HEADERS + compiler + ([toolchain.CUTLASS] if toolchain.needs_cutlass(wanted) else [])
 
 
 def get_requires_for_build_wheel(config_settings: Settings = None) -> list[str]:

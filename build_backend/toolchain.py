@@ -11,6 +11,7 @@ from pathlib import Path
 ALL_ARCHITECTURES = ("80", "86", "89", "90a", "100", "120")
 OLDEST_CAPABILITY = 80
 OLDEST_NVCC = (12, 8)
+CUTLASS = "nvidia-cutlass==4.2.0.0"
 
 
 class BuildError(SystemExit):
@@ -60,6 +61,11 @@ def architectures(request: str) -> tuple[str, ...]:
         case names:
             capabilities = {_capability(name, request) for name in names}
     return tuple("90a" if c == 90 else str(c) for c in sorted(capabilities))
+
+
+def needs_cutlass(wanted: tuple[str, ...]) -> bool:
+    """Whether the sm_100 GEMM is built."""
+    return "100" in wanted or "103" in wanted
 
 
 def _is_recent(nvcc: str) -> bool:
@@ -112,6 +118,9 @@ def cmake_settings(request: str) -> dict[str, str]:
             f"{nvcc} cannot compile for {', '.join(unknown)}; it knows {', '.join(known)}. "
             "Set JAXMMA_CUDA_ARCHS to some of those: a newer GPU runs an older one's kernels."
         )
+    if needs_cutlass(wanted):
+        headers = _installed("nvidia-cutlass", "cutlass_library/source/include")
+        settings["CUTLASS_INCLUDE_DIR"] = str(headers)
     return settings | {"NVCC": str(nvcc), "NVCC_FLAGS": flags}
 
 

@@ -20,10 +20,10 @@ def register(monkeypatch):
     return jax.ffi.register_ffi_target
 
 
-def load(monkeypatch, jaxlib="0.10.2", driver=13000):
+def load(monkeypatch, jaxlib="0.10.2", driver=13000, runtime=13010):
     module = types.SimpleNamespace(
         jaxlib_version=jaxlib,
-        runtime_version=13010,
+        runtime_version=runtime,
         driver_version=lambda: driver,
         architectures="80,90a",
         handlers=lambda: {"jaxmma_example": "capsule"},
@@ -39,6 +39,11 @@ def test_a_compatible_module_is_registered(monkeypatch, register, driver):
         ("80", "90a"), handlers=("jaxmma_example",)
     )
     register.assert_called_once_with("jaxmma_example", "capsule", platform="CUDA")
+
+
+@pytest.mark.parametrize(("runtime", "has_families"), [(12080, False), (12090, True)])
+def test_family_targets_came_with_cuda_12_9(monkeypatch, register, runtime, has_families):
+    assert load(monkeypatch, runtime=runtime).has_families == has_families
 
 
 @pytest.mark.parametrize(

@@ -1,26 +1,30 @@
 """Loads the compiled CUDA module, and registers its handlers if that is safe."""
 
 import dataclasses
-import importlib
-import re
-import warnings
 from types import ModuleType
 
 import jax
-import jaxlib.version
 
+from jaxmma._src.backends import extension
 from jaxmma._src.backends.target import Target
 
 OLDEST_CAPABILITY = 80
+_FIRST_CUDA_WITH_FAMILIES = 12090
 
 
 @dataclasses.dataclass(frozen=True)
 class Library:
-    """The architectures whose kernels can be called, or the reason that none can."""
+    """The architectures whose kernels can be called, or the reason that none can.
+
+    Attributes:
+      has_families: Whether the compiler had family targets, with which sm_100's own kernels also
+        serve sm_103, and sm_120's sm_121.
+    """
 
     architectures: tuple[str, ...] = ()
     failure: str | None = None
     handlers: tuple[str, ...] = ()
+    has_families: bool = True
 
     def refusal(self, target: Target) -> str | None:
         """Why the portable kernels cannot run on a CUDA target."""
@@ -42,17 +46,7 @@ def not_built(target: Target) -> str:
     )
 
 
-def _release(version: str) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", version)[:3]))
-
-
-def _incompatibility(module: ModuleType) -> str | None:
-    installed = jaxlib.version.__version__
-    if _release(installed) < _release(module.jaxlib_version):
-        return (
-            f"jaxlib {installed} is older than the {module.jaxlib_version} that jaxmma was built "
-            "against; upgrade jaxlib"
-        )
+def _older_driver(module: ModuleType) -> str | None:
     # Minor versions are compatible with each other. Zero means that there is no driver.
     driver, runtime = module.driver_version() // 1000, module.runtime_version // 1000
     if 0 < driver < runtime:
@@ -64,21 +58,16 @@ def _incompatibility(module: ModuleType) -> str | None:
 
 
 def load() -> Library:
-    """Checks first: after a bad registration, JAX cannot start its GPU backend at all."""
-    try:
-        module = importlib.import_module("jaxmma._cuda")
-    except ModuleNotFoundError:
-        return Library()
-    except ImportError as error:
-        failure: str | None = f"the CUDA module does not load ({error}); reinstall jaxmma"
-    else:
-        failure = _incompatibility(module)
-    if failure is not None:
-        warnings.warn(f"jaxmma will use XLA: {failure}", RuntimeWarning, stacklevel=2)
+    module, failure = extension.load("CUDA", _older_driver)
+    if module is None:
         return Library(failure=failure)
     for name, handler in module.handlers().items():
         jax.ffi.register_ffi_target(name, handler, platform="CUDA")
-    return Library(tuple(module.architectures.split(",")), handlers=tuple(module.handlers()))
+    return Library(
+        tuple(module.architectures.split(",")),
+        handlers=tuple(module.handlers()),
+        has_families=module.runtime_version >= _FIRST_CUDA_WITH_FAMILIES,
+    )
 
 
 LIBRARY = load()

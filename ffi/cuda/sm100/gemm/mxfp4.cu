@@ -1,0 +1,8 @@
+// The MXFP4 GEMM.
+#include "cuda/sm100/gemm/launch.cuh"
+
+namespace jaxmma::sm100 {
+
+template cudaError_t launch_gemm<Kind::kMxfp4>(const Gemm&, cudaStream_t);
+
+}  // namespace jaxmma::sm100
