@@ -1,5 +1,6 @@
 """Which kernel runs on which GPU, and with how much memory. None of this needs a GPU."""
 
+import contextlib
 import functools
 import math
 import re
@@ -10,6 +11,8 @@ import pytest
 
 import jaxmma
 from jaxmma._src import hooks
+from jaxmma._src.backends.cpu import library as cpu_library
+from jaxmma._src.backends.cuda import library
 from machine import handlers, lower_for_cuda
 from problems import PLAIN, case_id
 
@@ -58,7 +61,7 @@ ROUTES = [
     ("H100", ("bfloat16", "fp8_128x128"), None, "sm90_bf16"),
     ("H100", ("fp8_1x128", "fp8_128x128"), "highest", "sm90_decode"),
     ("A100", ("mxfp8", "mxfp4"), None, "sm80_decode"),
-    ("L40S", ("fp8_1x128", "fp8_128x128"), None, "sm80_decode"),
+    ("A40", ("fp8_1x128", "fp8_128x128"), None, "sm80_decode"),
 ]
 
 
@@ -75,6 +78,73 @@ def test_lowering_and_explain_agree(pretend_gpu, gpu, kinds, precision, kernel):
     text = program.as_text()
     assert max(size for size, dtype in tensors(text) if dtype == "f32") < M * K // 8
     assert "stablehlo.transpose" not in text, "a weight blocked along K is read in place"
+
+
+ALL = ("80", "86", "89", "90a", "100", "120")
+SM100 = "sm100_block_scaled"
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("gpu", "kinds", "precision", "kernel"),
+    [
+        ("A100-SXM4-80GB", ("nvfp4", "nvfp4"), None, "sm80_decode"),
+        ("L4", ("fp8_1x128", "fp8_128x128"), None, "sm89_fp8"),
+        ("L4", ("mxfp8", "mxfp8"), None, "sm80_decode"),
+        ("H100 80GB HBM3", ("mxfp8", "mxfp8"), None, "sm90_mx_fold"),
+        ("B200", ("mxfp8", "mxfp8_e5m2"), None, SM100),
+        ("B200", ("mxfp4", "mxfp4"), None, SM100),
+        ("B200", ("mxfp6_e3m2", "mxfp4"), None, SM100),
+        ("GB200", ("fp8_row", "fp8_tensor"), None, SM100),
+        ("B300", ("nvfp4", "nvfp4_16x16"), None, SM100),
+        ("B200", ("mxfp8", "mxfp8"), "highest", "sm80_decode"),
+        ("B200", ("fp8_1x128", "fp8_128x128"), None, "sm80_decode"),
+        ("B200", ("bfloat16", "nvfp4"), None, "sm80_decode"),
+        ("GeForce RTX 5090", ("nvfp4", "nvfp4"), None, "sm120_fp4"),
+        ("GeForce RTX 5090", ("mxfp6_e2m3", "mxfp4"), None, "sm120_mx"),
+        ("GeForce RTX 5090", ("fp8_1x128", "fp8_128x128"), None, "sm120_fp8"),
+        ("GB10", ("mxfp4", "mxfp4"), None, "sm120_fp4"),
+        ("sm_130", ("mxfp8", "mxfp8"), None, "sm80_decode"),
+        ("sm_130", ("fp8_1x128", "fp8_128x128"), None, "sm80_decode"),
+    ],
+    ids=case_id,
+)
+def test_each_gpu_gets_its_kernel_from_a_full_build(pretend_gpu, gpu, kinds, precision, kernel):
+    pretend_gpu(gpu, ALL)
+    assert handlers(lowered(kinds, precision=precision)) == [kernel]
+    assert jaxmma.explain(*operands(kinds), precision=precision).kernel == kernel
+
+
+@pytest.mark.parametrize(
+    ("kinds", "copied"),
+    [(("nvfp4", "nvfp4"), 0), (("mxfp8", "mxfp8_e5m2"), 0), (("mxfp8", "mxfp4"), N * K)],
+    ids=case_id,
+)
+def test_sm100_copies_only_what_it_widens(pretend_gpu, kinds, copied):
+    pretend_gpu("B200", ALL)
+    (call,) = (line for line in lowered(kinds).as_text().splitlines() if "@jaxmma_" in line)
+    _, *workspace = tensors(call.rpartition("->")[2])
+    scales = (M + N) * K // jaxmma.Format.named(kinds[0]).block[1]
+    assert sum(size * ITEM_SIZES[dtype] for size, dtype in workspace) == scales + copied
+
+
+@pytest.mark.parametrize(
+    ("gpu", "build", "fix"),
+    [
+        ("B200", library.Library(("80", "90a")), "JAXMMA_CUDA_ARCHS=100$"),
+        ("B300", library.Library(("103",)), None),
+        ("B200", library.Library(("80", "103")), "JAXMMA_CUDA_ARCHS=100$"),
+        ("L4", library.Library(("80",)), "JAXMMA_CUDA_ARCHS=89$"),
+        ("RTX 5090", library.Library(("100",)), "JAXMMA_CUDA_ARCHS=120$"),
+        ("B200", library.Library(("100",), has_families=False), None),
+        ("B300", library.Library(("100",), has_families=False), "=103 and nvcc 12.9 or later"),
+    ],
+)
+def test_a_build_without_a_gpus_own_kernels_says_so(pretend_gpu, monkeypatch, gpu, build, fix):
+    pretend_gpu(gpu)
+    monkeypatch.setattr(library, "LIBRARY", build)
+    with pytest.warns(jaxmma.SlowPathWarning, match=fix) if fix else contextlib.nullcontext():
+        assert handlers(lowered(("nvfp4", "nvfp4"))) == ["sm80_decode" if fix else SM100]
 
 
 @pytest.mark.parametrize("kinds", [route[1] for route in ROUTES[:4]], ids=case_id)
@@ -158,9 +228,10 @@ def test_a_gpu_without_kernels_warns_once(pretend_gpu, gpu, build, fix):
         lowered(("mxfp8", "mxfp8"), implementation="native")
 
 
-def test_native_raises_on_the_cpu():
+def test_native_raises_on_a_cpu_without_kernels(monkeypatch):
+    monkeypatch.setattr(cpu_library, "LIBRARY", cpu_library.Library())
     x = jnp.ones((2, 32), device=jax.devices("cpu")[0])
-    with pytest.raises(ValueError, match=r"implementation='native'.*not cpu"):
+    with pytest.raises(ValueError, match=r"implementation='native'.*no CPU kernels"):
         jaxmma.quantize(x, "mxfp8", implementation="native")
 
 

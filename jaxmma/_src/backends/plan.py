@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable
 
 from jaxmma._src import checks
+from jaxmma._src.backends import first_use
 from jaxmma._src.backends.cpu import products as cpu_products
 from jaxmma._src.backends.cuda import dense, sm100, sm120, weight_only
 from jaxmma._src.backends.kernel import Kernel, Variant
@@ -94,6 +95,9 @@ def choose(product: Product, target: Target, implementation: str | Pin | None) -
             refusals.append(f"not {kernel.name}: {refusal}")
             continue
         variant = pin.variant if pin and pin.variant else kernel.choose(product, target)
+        if not pin and (failure := first_use.failure(kernel, product, variant, target)):
+            refusals.append(f"not {kernel.name}: {failure}")
+            continue
         tiling = (f"tiling: {variant}",) if variant else ()
         return Plan(
             kernel.name, variant, (f"{kernel.name}: {kernel.summary}", problem, *tiling, *refusals)

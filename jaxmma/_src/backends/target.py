@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from typing import Any
 
 import jax
 
@@ -23,15 +24,30 @@ _DEFAULT_CORES = 132
 
 @dataclasses.dataclass(frozen=True)
 class Target:
-    """A lowering platform and, for CUDA, the GPU: 90 is compute capability 9.0, 0 unknown."""
+    """A lowering platform and, for CUDA, the GPU.
+
+    Attributes:
+      capability: 90 is compute capability 9.0, and 0 unknown.
+      device: The GPU itself, if this process has it.
+    """
 
     platform: str
     capability: int = 0
     cores: int = _DEFAULT_CORES
     exporting: bool = False
+    device: Any = dataclasses.field(default=None, compare=False)
 
     def __str__(self) -> str:
         return f"sm_{self.capability}" if self.capability else self.platform
+
+
+def _named_capability(kind: str) -> int:
+    """A name that is not in the table can say its capability, as in "NVIDIA sm_130"."""
+    for pattern, capability in _CAPABILITIES.items():
+        if re.search(rf"\b({pattern})\b", kind):
+            return capability
+    stated = re.search(r"\bsm_(\d+)", kind)
+    return int(stated[1]) if stated else 0
 
 
 def cuda_target() -> Target:
@@ -45,14 +61,12 @@ def cuda_target() -> Target:
         devices = [default]
     for device in devices:
         if abstract is None or abstract.device_kind == device.device_kind:
-            return Target(
-                "cuda", int(device.compute_capability.replace(".", "")), device.core_count
-            )
-    if abstract is not None:
-        for pattern, capability in _CAPABILITIES.items():
-            if re.search(rf"\b({pattern})\b", abstract.device_kind):
-                return Target("cuda", capability, abstract.num_cores or _DEFAULT_CORES)
-    return Target("cuda")
+            capability = int(device.compute_capability.replace(".", ""))
+            return Target("cuda", capability, device.core_count, device=device)
+    if abstract is None:
+        return Target("cuda")
+    cores = abstract.num_cores or _DEFAULT_CORES
+    return Target("cuda", _named_capability(abstract.device_kind), cores)
 
 
 def default_target() -> Target:

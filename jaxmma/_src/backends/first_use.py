@@ -1,0 +1,72 @@
+"""Tries a kernel on a known answer before its first use on a GPU that it was never tested on."""
+
+import dataclasses
+import threading
+import warnings
+from collections.abc import Hashable
+from concurrent.futures import Future
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxmma._src.backends.kernel import Kernel, Variant
+from jaxmma._src.backends.known_answer import Case, KnownAnswer
+from jaxmma._src.backends.problem import Product
+from jaxmma._src.backends.target import Target
+from jaxmma._src.operand import Operand
+
+# The compute capabilities on which the test suite has run. docs/hardware.md has the details.
+TESTED_CAPABILITIES = (90,)
+
+_verdicts: dict[Hashable, Future[str | None]] = {}
+_lock = threading.Lock()
+
+
+def failure(kernel: Kernel, product: Product, variant: Variant, target: Target) -> str | None:
+    """Why a kernel cannot be trusted with products like this one, or None. It warns once."""
+    untested = target.device is not None and target.capability not in TESTED_CAPABILITIES
+    if not untested or 0 in (*product.shape, product.k):
+        return None
+    case = Case.like(product)
+    verdict: Future[str | None] = Future()
+    with _lock:
+        shared = _verdicts.setdefault((kernel.name, case, variant, target.capability), verdict)
+        if shared is verdict:
+            # The caller is tracing. A new thread has none of its traces, meshes or switches.
+            arguments = (verdict, kernel, case, variant, target)
+            threading.Thread(target=_decide, args=arguments, daemon=True).start()
+    found = shared.result()
+    if found is not None and shared is verdict:
+        operands = " x ".join(operand.describe() for operand in product.operands)
+        warnings.warn(
+            f"jaxmma will not use {kernel.name} for {operands} on {target}: {found}. "
+            "A portable path takes its place; please report this",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return found
+
+
+def _decide(
+    verdict: Future[str | None], kernel: Kernel, case: Case, variant: Variant, target: Target
+) -> None:
+    try:
+        known = KnownAnswer(case)
+        found = known.mismatch(_run(kernel, known.product, variant, target.device))
+    except BaseException as error:  # Callers wait for a verdict, whatever happens here.
+        found = f"{type(error).__name__}: {error}"
+    verdict.set_result(found and f"it failed its first-use check ({found})")
+
+
+def _run(kernel: Kernel, product: Product, variant: Variant, device: Any) -> np.ndarray[Any, Any]:
+    # A variant that splits K finely may not fit the small product. The one below it stands in.
+    variants = sorted(kernel.variants(product))
+    nearest = max((v for v in variants if v <= variant), default=variants[0])
+
+    def multiply(lhs: Operand, rhs: Operand) -> jax.Array:
+        return kernel.run(dataclasses.replace(product, lhs=lhs, rhs=rhs), nearest).out
+
+    # These switches may be set for the whole process, and the answer holds a NaN.
+    with jax.disable_jit(False), jax.debug_nans(False), jax.transfer_guard("allow"):
+        return np.asarray(jax.jit(multiply)(*jax.device_put(product.operands, device)))

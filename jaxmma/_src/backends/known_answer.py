@@ -1,0 +1,126 @@
+"""A small product that takes the same path through a kernel as a given one, and its answer."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmma._src.backends.problem import LONGEST_UNPROMOTED_K, Product, Tolerance
+from jaxmma._src.formats import Element, ScaleType, ceil_div
+from jaxmma._src.operand import Operand
+
+_Array = np.ndarray[Any, Any]
+
+# Each leaves a partial tile. The larger sizes fill several, and K wraps every pipeline.
+_FEW_ROWS, _MANY_ROWS, _MOST_FEW_ROWS = 24, 264, 64
+_SHORT_K = 33 * 128
+
+
+class _Side(NamedTuple):
+    """An operand without its values."""
+
+    rows: int
+    element: Element | np.dtype[Any]
+    scale_type: ScaleType | None
+    block: tuple[int, ...]
+    outer_rows: int  # 0 if there is no outer scale.
+
+    @staticmethod
+    def like(operand: Operand) -> _Side:
+        rows = _FEW_ROWS if operand.shape[1] <= _MOST_FEW_ROWS else _MANY_ROWS
+        outer = operand.outer
+        outer_rows = 0 if outer is None else 1 if outer.shape[1] == 1 else rows
+        element = operand.element or operand.data.dtype
+        return _Side(rows, element, operand.scale_type, operand.block, outer_rows)
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """What a product's instructions depend on. Products of many shapes share one."""
+
+    lhs: _Side
+    rhs: _Side
+    batch: int
+    k: int
+    tolerance: Tolerance
+    dtype: np.dtype[Any]
+
+    @staticmethod
+    def like(product: Product) -> Case:
+        long = product.k > LONGEST_UNPROMOTED_K
+        return Case(
+            _Side.like(product.lhs),
+            _Side.like(product.rhs),
+            batch=1 if product.shape[0] == 1 else 2,
+            k=LONGEST_UNPROMOTED_K + 128 if long else _SHORT_K,
+            tolerance=product.tolerance,
+            dtype=product.dtype,
+        )
+
+
+class KnownAnswer:
+    """A product of random NumPy operands, worked out in float64 without JAX."""
+
+    def __init__(self, case: Case) -> None:
+        random = np.random.default_rng(0)
+        lhs, a = _draw(random, case, case.lhs, with_nan=True)
+        rhs, b = _draw(random, case, case.rhs, with_nan=False)
+        self.product = Product(lhs, rhs, case.tolerance, case.dtype)
+        self.answer = a @ b.mT
+
+        # The contract bounds a norm. One output may be off by several times the typical error.
+        norms = np.linalg.norm(a, axis=2)[:, :, None] * np.linalg.norm(b, axis=2)[:, None, :]
+        typical, size = norms / np.sqrt(case.k), np.abs(self.answer)
+        rounding = float(jnp.finfo(case.dtype).eps) * size
+        self._limit = case.tolerance.value * (8 * typical + 2 * size) + rounding
+
+    def mismatch(self, out: _Array) -> str | None:
+        """How a kernel's result is wrong, or None."""
+        out = out.astype(np.float64)
+        close = np.abs(out - self.answer) <= self._limit
+        wrong = np.argwhere(~np.where(np.isnan(self.answer), np.isnan(out), close))
+        if not len(wrong):
+            return None
+        first = tuple(wrong[0].tolist())
+        return (
+            f"{len(wrong)} of {out.size} outputs are wrong, "
+            f"such as {out[first]:.6g} for {self.answer[first]:.6g} at {first}"
+        )
+
+
+def _draw(
+    random: np.random.Generator, case: Case, side: _Side, with_nan: bool
+) -> tuple[Operand, _Array]:
+    """An operand and its values, whose products float16 can hold."""
+    x = random.standard_normal((case.batch, side.rows, case.k), np.float32)
+    x[:, ::4] = np.abs(x[:, ::4])  # Sums that only grow show an accumulator of too few bits.
+    element = side.element if isinstance(side.element, Element) else None
+    rounded = x.astype(element.dtype if element else side.element)
+    data = _packed(rounded.view(np.uint8), element.bits) if element else rounded
+    values = rounded.astype(np.float64)
+
+    scales, outer = None, None
+    if side.scale_type is not None:
+        _, down, across = side.block
+        shape = (case.batch, ceil_div(side.rows, down), ceil_div(case.k, across))
+        factors = np.exp2(random.uniform(-2, 1, shape)).astype(side.scale_type.dtype)
+        if with_nan and down == 1:
+            factors[-1, 1, -1] = np.nan
+        spread = factors.astype(np.float64)[:, np.arange(side.rows) // down]
+        values *= spread[:, :, np.arange(case.k) // across]
+        scales = factors.view(side.scale_type.storage)
+    if side.outer_rows:
+        outer = random.uniform(0.25, 1, (case.batch, side.outer_rows, 1)).astype(np.float32)
+        values *= outer
+    leaves: list[Any] = [data, scales, outer]
+    return Operand(leaves[0], leaves[1], leaves[2], element, side.scale_type, side.block), values
+
+
+def _packed(codes: _Array, bits: int) -> _Array:
+    if bits == 8:
+        return codes
+    fields = np.unpackbits(codes[..., None], axis=-1, count=bits, bitorder="little")
+    return np.packbits(fields.reshape(*codes.shape[:2], -1), axis=-1, bitorder="little")
