@@ -11,6 +11,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 HOPPER = "90a"
+SM100 = ("100f", "100a")
+# For each Kind in ffi/cuda/sm100/problem.h. A tensor-memory operand after idesc holds the scales.
+SM100_INSTRUCTIONS = ("UTCQMMA", "UTCOMMA", "UTCOMMA")
+SM100_SHARED_BYTES = 228 * 1024  # With the 1 KB that the system reserves, which SHARED counts.
 
 
 class Kernel(NamedTuple):
@@ -40,6 +44,23 @@ def _sections(heading: str, text: str) -> Iterator[tuple[str, str]]:
     return zip(parts[1::2], parts[2::2], strict=True)
 
 
+def sm100_problems(code: list[Kernel], usage: list[Kernel]) -> Iterator[str]:
+    """A kernel's name holds its Kind and its dynamic shared memory, which no listing shows."""
+    for kind, instruction in enumerate(SM100_INSTRUCTIONS):
+        name = re.compile(rf"5sm10011gemm_kernelIL\w+?KindE{kind}ELi(\d+)E")
+        found = [k for k in code if k.architecture in SM100 and name.search(k.name)]
+        if len(found) != 1:
+            yield f"there are {len(found)} sm_100 GEMM kernels of kind {kind}; expected one"
+        for kernel in found:
+            if not re.search(rf"\b{instruction}\b.* idesc\[\w+\], tmem\[", kernel.listing):
+                yield f"{kernel} holds no block-scaled {instruction}"
+        for kernel in usage:
+            if dynamic := name.search(kernel.name):
+                static = re.findall(r"\bSHARED:(\d+)", kernel.listing)[0]
+                if (size := int(static) + int(dynamic[1])) > SM100_SHARED_BYTES:
+                    yield f"{kernel} needs {size} bytes of shared memory, of {SM100_SHARED_BYTES}"
+
+
 def problems(code: list[Kernel], usage: list[Kernel], architectures: list[str]) -> Iterator[str]:
     for architecture in architectures:
         if not any(kernel.architecture == architecture for kernel in code):
@@ -53,6 +74,9 @@ def problems(code: list[Kernel], usage: list[Kernel], architectures: list[str]) 
     for kernel in fp8:
         if not re.search(r"\bQGMMA\b", kernel.listing):
             yield f"{kernel} holds no QGMMA"
+
+    if "100" in architectures or "103" in architectures:
+        yield from sm100_problems(code, usage)
 
     for kernel in code:
         if spills := re.findall(r"\b(?:STL|LDL)\b", kernel.listing):
