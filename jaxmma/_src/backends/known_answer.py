@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 
 from jaxmma._src.backends.problem import LONGEST_UNPROMOTED_K, Product, Tolerance
@@ -74,7 +73,7 @@ class KnownAnswer:
         # The contract bounds a norm. One output may be off by several times the typical error.
         norms = np.linalg.norm(a, axis=2)[:, :, None] * np.linalg.norm(b, axis=2)[:, None, :]
         typical, size = norms / np.sqrt(case.k), np.abs(self.answer)
-        rounding = float(jnp.finfo(case.dtype).eps) * size
+        rounding = np.spacing(np.ones((), case.dtype)).astype(np.float64) * size
         self._limit = case.tolerance.value * (8 * typical + 2 * size) + rounding
 
     def mismatch(self, out: _Array) -> str | None:
