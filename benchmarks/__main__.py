@@ -36,9 +36,11 @@ def _parser() -> argparse.ArgumentParser:
     def add_list(flag: str, dest: str, help: str, **options: Any) -> None:
         parser.add_argument(flag, dest=dest, nargs="+", action="extend", help=help, **options)
 
-    add_list("--suite", "suites", "the suites to run (default: all)", choices=suites.SUITES)
+    help = "the suites to run (default: all but cpu, which needs a CPU as the default device)"
+    add_list("--suite", "suites", help, choices=suites.SUITES)
     add_list("--format", "formats", "only these formats", choices=FORMATS, metavar="FORMAT")
-    for suite, pattern in (("dense", "MxNxK"), ("quantize", "ROWSxCOLUMNS"), ("decode", "NxK")):
+    patterns = {"dense": "MxNxK", "quantize": "ROWSxCOLUMNS", "decode": "NxK", "cpu": "NxK"}
+    for suite, pattern in patterns.items():
         help = f"any shapes, in place of the {suite} suite's own"
         add_list(f"--{suite}-shape", f"{suite}_shapes", help, type=_shape(pattern), metavar=pattern)
     for part, pattern in (("layer", "MxNxK"), ("step", "TOKENSxWIDTH")):
@@ -66,7 +68,7 @@ def main() -> int:
     options = vars(parser.parse_args())
     chosen = {f.name: options[f.name] for f in dataclasses.fields(suites.Selection)}
     selection = suites.Selection(**{name: value for name, value in chosen.items() if value})
-    names = list(dict.fromkeys(options["suites"] or suites.SUITES))
+    names = list(dict.fromkeys(options["suites"] or suites.DEFAULT_SUITES))
 
     clock = time.monotonic()
     planned = [(name, *race) for name in names for race in suites.SUITES[name](selection)]

@@ -25,7 +25,13 @@ def name(operation: str, format: str, axis: int) -> str:
     return f"{operation} {format} axis {axis}"
 
 
-def quantize(shape: Shape, format: str, axis: int) -> Contender:
+def quantize(
+    shape: Shape,
+    format: str,
+    axis: int,
+    implementation: str | None = None,
+    adjust: Callable[[Workload], Workload] = lambda work: work,
+) -> Contender:
     """`jaxmma.quantize`. The pass that finds a tensor scale counts as a second read."""
     source, result = Matrix(shape), Matrix(shape, format, axis)
     reads = 2 if formats.has_tensor_scale(jaxmma.Format.named(format)) else 1
@@ -37,10 +43,11 @@ def quantize(shape: Shape, format: str, axis: int) -> Contender:
 
     return _conversion(
         name("quantize", format, axis),
-        Workload((source,), 0, reads * source.nbytes + result.nbytes),
-        lambda x: jaxmma.quantize(x, format, axis),
+        adjust(Workload((source,), 0, reads * source.nbytes + result.nbytes)),
+        lambda x: jaxmma.quantize(x, format, axis, implementation=implementation),
         differences,
         result,
+        implementation,
     )
 
 
@@ -92,10 +99,11 @@ def _conversion(
     call: Callable[[Any], Any],
     differences: Callable[[Any, Any], Any],
     result: Matrix,
+    implementation: str | None = None,
 ) -> Contender:
     def compile() -> Loader:
         error = compiled(differences, result.abstract, *work.abstract)
-        kernel = plan.XLA if conversions.refusal(default_target()) else "native"
+        kernel = implementation or (plan.XLA if conversions.refusal(default_target()) else "native")
         return programs.build(work, programs.each(call), error, kernel=kernel)
 
     return Contender(name, compile, 0, 0, work.bytes)

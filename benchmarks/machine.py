@@ -6,10 +6,13 @@ import functools
 import importlib.metadata
 import os
 import platform
+import re
+from pathlib import Path
 
 import jax
 
 import jaxmma
+from jaxmma._src.backends.cpu import library as cpu_library
 from jaxmma._src.backends.target import default_target
 
 _L2_CACHE_SIZE = 38  # A CUdevice_attribute.
@@ -35,8 +38,25 @@ def cache_bytes() -> int:
     return _ask_driver("cuDeviceGetAttribute", _L2_CACHE_SIZE, _ask_driver("cuDeviceGet", 0))
 
 
+def on_cpu() -> bool:
+    return default_target().platform == "cpu"
+
+
+def cpu_cache_bytes() -> int:
+    """The size of the processor's largest cache; a generous guess outside Linux."""
+    sizes = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
+    return 1024 * max((int(size.read_text().rstrip("K\n")) for size in sizes), default=2**16)
+
+
+def _processor() -> str:
+    if platform.system() != "Linux":
+        return f"{platform.machine()}, {os.cpu_count()} cores"
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return f"{model[1] if model else platform.machine()}, {len(os.sched_getaffinity(0))} cores"
+
+
 def card() -> str:
-    return str(jax.local_devices()[0].device_kind)
+    return _processor() if on_cpu() else str(jax.local_devices()[0].device_kind)
 
 
 def software() -> dict[str, str]:
@@ -48,6 +68,8 @@ def software() -> dict[str, str]:
     if capability():
         version = _ask_driver("cuDriverGetVersion")
         found["CUDA driver"] = f"{version // 1000}.{version % 1000 // 10}"
+    if on_cpu():
+        found["CPU kernels"] = cpu_library.LIBRARY.instructions or "none"
     if flags := os.environ.get("XLA_FLAGS"):
         found["XLA_FLAGS"] = flags
     return found

@@ -23,7 +23,7 @@ Shape = tuple[int, int, int]  # M, N, K
 
 BASELINE = "bfloat16"
 TOLERANCE = 5e-3  # The contract's loosest bound, and the rounding to bfloat16.
-_K_MAJOR = (((1,), (1,)), ((), ()))
+K_MAJOR = (((1,), (1,)), ((), ()))
 _SCANNED_LAYERS = 8
 
 
@@ -62,7 +62,7 @@ def _probe(m: int, n: int, k: int) -> Callable[..., Any]:
 def bfloat16(shape: Shape) -> Contender:
     """The baseline: `lax.dot_general`."""
     work = workload(shape, None, None)
-    one_pass = programs.each(lambda lhs, rhs: lax.dot_general(lhs, rhs, _K_MAJOR))
+    one_pass = programs.each(lambda lhs, rhs: lax.dot_general(lhs, rhs, K_MAJOR))
     return contender(BASELINE, work, lambda: programs.build(work, one_pass, checker(work)))
 
 
@@ -79,7 +79,7 @@ def lax_scaled_dot(shape: Shape) -> Contender:
     @programs.each
     def one_pass(lhs: Any, lhs_scale: Any, rhs: Any, rhs_scale: Any) -> Any:
         return lax.scaled_dot(
-            lhs, rhs, lhs_scale=lhs_scale, rhs_scale=rhs_scale, dimension_numbers=_K_MAJOR
+            lhs, rhs, lhs_scale=lhs_scale, rhs_scale=rhs_scale, dimension_numbers=K_MAJOR
         )
 
     return contender(
@@ -154,12 +154,12 @@ def scanned(shape: Shape, format: str, unroll: bool = False) -> Contender:
 
 
 def _dot(lhs: Any, rhs: Any) -> jax.Array:
-    return jaxmma.scaled_dot(lhs, rhs, _K_MAJOR)
+    return jaxmma.scaled_dot(lhs, rhs, K_MAJOR)
 
 
 def _kernel(work: Workload) -> str:
     lhs, rhs = work.abstract
-    return jaxmma.explain(lhs, rhs, _K_MAJOR).kernel
+    return jaxmma.explain(lhs, rhs, K_MAJOR).kernel
 
 
 def _with_pin(name: str, pin: hooks.Pin | None) -> str:

@@ -39,6 +39,7 @@ class Workload:
     flops: int
     bytes: int
     fewest_sets: int = 2
+    most_passes: int = _MOST_PASSES
 
     @property
     def sets(self) -> int:
@@ -49,7 +50,7 @@ class Workload:
     @property
     def passes(self) -> int:
         seconds = max(self.bytes / _BYTES_PER_SECOND, self.flops / _FLOPS_PER_SECOND)
-        return min(math.ceil(_SHORTEST_SECONDS / (self.sets * seconds)), _MOST_PASSES)
+        return min(math.ceil(_SHORTEST_SECONDS / (self.sets * seconds)), self.most_passes)
 
     @property
     def abstract(self) -> Operands:

@@ -1,4 +1,4 @@
-"""Writes the tables and the chart of docs/speed.md from the JSON results.
+"""Writes the tables and the chart of docs/speed.md, and the table of docs/cpu.md, from the results.
 
 For each card, suite and shape, the newest run that has it counts.
 """
@@ -57,7 +57,12 @@ def main() -> None:
                 races[suite, card] = [race for _, race in newest]
                 parts.append(f"**{card}.** {table(races[suite, card])}")
                 parts += dict.fromkeys(_provenance(run) for run, _ in newest)
-        page = _replace(page, suite, "\n\n".join(parts))
+        if suite != "cpu":
+            page = _replace(page, suite, "\n\n".join(parts))
+        elif parts:
+            cpu_page = options.page.with_name("cpu.md")
+            cpu_page.write_text(_replace(cpu_page.read_text(), suite, "\n\n".join(parts)))
+            print(f"Updated {cpu_page}")
     image = options.page.with_suffix(".svg")
     link = f"![Speed-ups over bfloat16]({image.name})" if chart.draw(races, image) else ""
     options.page.write_text(_replace(page, "chart", link))

@@ -1,9 +1,10 @@
 """Who races whom, on which shapes."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
 
-from benchmarks import conversions, peers, products, training
+from benchmarks import conversions, cpu, machine, peers, products, training
 from benchmarks.harness import Contender
 from jaxmma import Recipe
 
@@ -37,6 +38,10 @@ LAYER_RECIPES = ("mxfp8", "fp8", "nvfp4")
 STEP_SHAPES = ((16384, 4096),)  # Tokens, width
 STEP_RECIPES = ("mxfp8", "fp8")
 
+CPU_SHAPES = ((4096, 4096),)  # N, K
+CPU_FORMATS = ("mxfp4", "nvfp4", "mxfp8")
+CPU_FEW_TOKENS, CPU_MANY_TOKENS = (1, 8), 512
+
 PEERS = ("lax", "cublaslt", "humming")
 
 
@@ -52,6 +57,7 @@ class Selection:
     tokens: Sequence[int] = DECODE_TOKENS
     layer_shapes: Sequence[tuple[int, int, int]] = LAYER_SHAPES
     step_shapes: Sequence[tuple[int, int]] = STEP_SHAPES
+    cpu_shapes: Sequence[tuple[int, int]] = CPU_SHAPES
 
     def wants(self, format: str) -> bool:
         return not self.formats or format in self.formats
@@ -120,9 +126,29 @@ def train(selection: Selection) -> Races:
             yield step, [training.step(step, recipe) for recipe in recipes]
 
 
+def on_cpu(selection: Selection) -> Races:
+    formats = list(filter(selection.wants, CPU_FORMATS))
+    for weights in selection.cpu_shapes if formats and machine.on_cpu() else ():
+        for m in CPU_FEW_TOKENS:
+            shape = (m, *weights)
+            race = [cpu.float32(shape), cpu.float32(shape, k_major=True)]
+            yield shape, race + [cpu.quantized(shape, format) for format in formats]
+        shape = (CPU_MANY_TOKENS, *weights)
+        mx = [format for format in formats if format.startswith("mx")]
+        if mx and "lax" not in selection.skipped_peers:
+            yield (
+                shape,
+                [make(shape, f) for f in mx for make in (cpu.lax_scaled_dot, cpu.quantized)],
+            )
+        cases = itertools.product(filter(selection.wants, QUANTIZE_FORMATS), AXES, (False, True))
+        yield weights, [cpu.quantize(weights, *case) for case in cases]
+
+
 SUITES: dict[str, Callable[[Selection], Races]] = {
     "dense": dense,
     "quantize": quantize,
     "decode": decode,
     "train": train,
+    "cpu": on_cpu,
 }
+DEFAULT_SUITES = tuple(name for name in SUITES if name != "cpu")

@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Callable, Iterable, Sequence
 
-from benchmarks import conversions, suites, training
+from benchmarks import conversions, cpu, suites, training
 from benchmarks.harness import DISPATCH_BOUND, Timing
 from benchmarks.peers import CUBLASLT
 from benchmarks.products import BASELINE, scanned_name
@@ -125,11 +125,41 @@ def train(races: Sequence[Race]) -> str:
     return _table(caption, ["case", "recipe", "kernel", "time", "spread", "peak GiB"], rows)
 
 
+def on_cpu(races: Sequence[Race]) -> str:
+    rows = []
+    for race in races:
+        entrants = names([race])
+        for name in entrants:
+            over = next((other for other in cpu.baselines(name) if other in entrants), name)
+            if over == name:
+                continue
+            times = (_milliseconds(race, each) for each in (name, over))
+            rows.append(
+                [
+                    shape_name(race.shape),
+                    name,
+                    _kernels([race], name),
+                    over.removesuffix(f" {name}"),
+                    *times,
+                    _widest_spread([race], name, over),
+                    _ratio(race.speedup(name, over)),
+                ]
+            )
+    header = ["shape", "case", "kernel", "baseline", "ms", "baseline's ms", "spread", "speed-up"]
+    return _table("Products of M x N x K, and quantizing a bfloat16 matrix.", header, rows)
+
+
+def _milliseconds(race: Race, name: str) -> str:
+    timing = race.find(name)
+    return f"{timing.microseconds / 1e3:.2f}" if timing else "failed"
+
+
 TABLES: dict[str, Callable[[Sequence[Race]], str]] = {
     "dense": dense,
     "quantize": quantize,
     "decode": decode,
     "train": train,
+    "cpu": on_cpu,
 }
 
 
