@@ -1,7 +1,6 @@
 """The GEMM for sm_120, sm_121 and sm_89. A build with JAXMMA_SM120_MODEL runs it on Hopper."""
 
 import dataclasses
-import functools
 import itertools
 from unittest import mock
 
@@ -80,6 +79,13 @@ def test_a_kernel_needs_its_gpu_and_its_build(pretend_gpu, gpu, architectures, r
     kernel = SM89 if gpu == "L4" else FP8
     with hooks.pin_kernel(kernel), pytest.raises(ValueError, match=reason):
         jaxmma.explain(*operands(("fp8_row", "fp8_row")))
+
+
+def test_sm_121_needs_the_family_target(pretend_gpu, monkeypatch):
+    pretend_gpu("GB10")
+    monkeypatch.setattr(library, "LIBRARY", library.Library(BUILD, has_families=False))
+    with pytest.warns(jaxmma.SlowPathWarning, match=r"nvcc 12\.9"):
+        assert machine.handlers(lowered(("nvfp4", "nvfp4"))) == ["sm80_decode"]
 
 
 def test_the_model_runs_only_when_pinned(pretend_gpu, monkeypatch):
@@ -182,7 +188,7 @@ def test_a_wrong_scale_lane_fails(kernel, kinds):
     problem = uneven(kinds, (72, 136, 384))
     check(kernel, {"": problem})
     with mock.patch.object(sm120, "call_product", call_wrong), hooks.pin_kernel(kernel):
-        program = jax.jit(functools.partial(problem.call)).lower(*problem.arrays)
+        program = jax.jit(problem.call).lower(*problem.arrays)
     assert machine.handlers(program) == [f"{kernel}_wrong_lane"]
     out = program.compile()(*problem.arrays)
     assert np.isfinite(out).all()

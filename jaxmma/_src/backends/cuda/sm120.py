@@ -1,6 +1,7 @@
 """The sm_120, sm_121 and sm_89 product kernels: one GEMM (ffi/cuda/sm120/) on four instructions."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import jax
@@ -25,19 +26,8 @@ def _is_modelled(target: Target) -> bool:
     return target.capability == 90 and _MODEL_HANDLER in library.LIBRARY.handlers
 
 
-def _unavailable_on(*capabilities: int) -> Callable[[Target], str | None]:
-    """Says why kernels for these GPUs, which can run each other's code, cannot run on a target."""
-
-    def unavailable(target: Target) -> str | None:
-        if _is_modelled(target):
-            return None
-        if target.capability not in capabilities:
-            return f"needs an {' or '.join(f'sm_{c}' for c in capabilities)} GPU, not {target}"
-        if not any(str(c) in library.LIBRARY.architectures for c in capabilities):
-            return library.LIBRARY.failure or library.not_built(target)
-        return availability.portable(target)
-
-    return unavailable
+def _unavailable(family: tuple[int, ...], target: Target) -> str | None:
+    return None if _is_modelled(target) else availability.family(family, target)
 
 
 def _slower(product: Product, target: Target) -> str | None:
@@ -61,7 +51,7 @@ def _tiled_scales(operand: Operand) -> jax.ShapeDtypeStruct:
 def _gemm(
     name: str,
     summary: str,
-    unavailable: Callable[[Target], str | None],
+    family: tuple[int, ...],
     operand_refusal: Callable[[Product], str | None],
     row_multiple: int = 16,
 ) -> Kernel:
@@ -77,7 +67,7 @@ def _gemm(
         product = dataclasses.replace(product, lhs=lhs, rhs=rhs)
         return Result(call_product(name, product, [_tiled_scales(lhs), _tiled_scales(rhs)])[0])
 
-    return Kernel(name, summary, unavailable, run, refusal, _slower)
+    return Kernel(name, summary, functools.partial(_unavailable, family), run, refusal, _slower)
 
 
 def _fp4_refusal(product: Product) -> str | None:
@@ -110,7 +100,6 @@ def _fp8_refusal(product: Product) -> str | None:
     return require(product, accepts, "FP8 elements with float32 scales")
 
 
-_BLACKWELL = _unavailable_on(120, 121)
 _FP8_SUMMARY = (
     "multiplies on the FP8 tensor cores with mma.sync, and scales each 128 of K in float32"
 )
@@ -119,16 +108,16 @@ KERNELS: tuple[Kernel, ...] = (
     _gemm(
         "sm120_fp4",
         "multiplies packed FP4 on the block-scaled tensor cores (kind::mxf4nvf4)",
-        _BLACKWELL,
+        availability.SM120,
         _fp4_refusal,
         row_multiple=32,
     ),
     _gemm(
         "sm120_mx",
         "multiplies on the block-scaled tensor cores (kind::mxf8f6f4)",
-        _BLACKWELL,
+        availability.SM120,
         _mx_refusal,
     ),
-    _gemm("sm120_fp8", _FP8_SUMMARY, _BLACKWELL, _fp8_refusal),
-    _gemm("sm89_fp8", _FP8_SUMMARY, _unavailable_on(89), _fp8_refusal),
+    _gemm("sm120_fp8", _FP8_SUMMARY, availability.SM120, _fp8_refusal),
+    _gemm("sm89_fp8", _FP8_SUMMARY, availability.SM89, _fp8_refusal),
 )
