@@ -45,7 +45,7 @@ class Matrix:
     inverse. The product of two such matrices is ordinary, but their scales cannot be folded.
     """
 
-    shape: tuple[int, int]
+    shape: tuple[int, ...]
     format: str | None = None
     axis: int = -1
     tilt: int = 0
@@ -72,7 +72,7 @@ class Matrix:
 
 
 @once
-def _abstract(shape: tuple[int, int], format: str | None, axis: int) -> Any:
+def _abstract(shape: tuple[int, ...], format: str | None, axis: int) -> Any:
     plain = jax.ShapeDtypeStruct(shape, jnp.bfloat16)
     if format is None:
         return plain
@@ -80,7 +80,7 @@ def _abstract(shape: tuple[int, int], format: str | None, axis: int) -> Any:
 
 
 @once
-def _gaussian(shape: tuple[int, int], tilt: int) -> Callable[..., Any]:
+def _gaussian(shape: tuple[int, ...], tilt: int) -> Callable[..., Any]:
     blocks = np.arange(shape[1]) // _MX_BLOCK
     exponents = np.random.default_rng(0).integers(-12, 13, blocks[-1] + 1)[blocks]
 
@@ -93,12 +93,12 @@ def _gaussian(shape: tuple[int, int], tilt: int) -> Callable[..., Any]:
 
 
 @once
-def _quantizer(shape: tuple[int, int], format: str, axis: int) -> Callable[..., Any]:
+def _quantizer(shape: tuple[int, ...], format: str, axis: int) -> Callable[..., Any]:
     return compiled(lambda x: jaxmma.quantize(x, format, axis), Matrix(shape).abstract)
 
 
 @once
-def _decoder(shape: tuple[int, int], format: str | None, axis: int) -> Callable[..., Any]:
+def _decoder(shape: tuple[int, ...], format: str | None, axis: int) -> Callable[..., Any]:
     def decode(x: Any) -> Any:
         return jaxmma.dequantize(x, implementation="xla") if format else x.astype(jnp.float32)
 

@@ -95,10 +95,10 @@ def quantized(shape: Shape, lhs: str | None, rhs: str, pin: hooks.Pin | None = N
     name = rhs if lhs in (None, rhs) else f"{lhs} . {rhs}"
 
     def compile() -> Loader:
-        with _pinned(pin):
+        with pinned(pin):
             return programs.build(work, programs.each(_dot), checker(work), kernel=_kernel(work))
 
-    return contender(_with_pin(name, pin), work, compile)
+    return contender(with_pin(name, pin), work, compile)
 
 
 def rescued(shape: Shape, pin: hooks.Pin | None = None) -> Contender:
@@ -106,13 +106,13 @@ def rescued(shape: Shape, pin: hooks.Pin | None = None) -> Contender:
     work = workload(shape, "mxfp8", "mxfp8", tilt=1)
 
     def compile() -> Loader:
-        with _pinned(pin):
+        with pinned(pin):
             kernel = _kernel(work)
             load = programs.build(work, programs.each(_dot), checker(work), kernel=kernel)
 
         def load_after_counting() -> Program:
             operands = work.sampler()()[-1]
-            with _pinned(pin), count_rescues() as count:
+            with pinned(pin), count_rescues() as count:
                 _dot(*operands).block_until_ready()
             if not 0 < count.tiles == count.rescued:
                 raise RuntimeError(f"the guard rescued {count.rescued} of {count.tiles} tiles")
@@ -120,7 +120,7 @@ def rescued(shape: Shape, pin: hooks.Pin | None = None) -> Contender:
 
         return load_after_counting if kernel == SM90_MX_FOLD.name else load
 
-    return contender(_with_pin("mxfp8, every tile rescued", pin), work, compile)
+    return contender(with_pin("mxfp8, every tile rescued", pin), work, compile)
 
 
 def scanned_name(format: str, unroll: bool = False) -> str:
@@ -162,9 +162,9 @@ def _kernel(work: Workload) -> str:
     return jaxmma.explain(lhs, rhs, K_MAJOR).kernel
 
 
-def _with_pin(name: str, pin: hooks.Pin | None) -> str:
+def with_pin(name: str, pin: hooks.Pin | None) -> str:
     return name if pin is None else f"{name} on {pin.kernel} {pin.variant or ''}".rstrip()
 
 
-def _pinned(pin: hooks.Pin | None) -> Any:
+def pinned(pin: hooks.Pin | None) -> Any:
     return contextlib.nullcontext() if pin is None else hooks.pin_kernel(pin.kernel, pin.variant)

@@ -20,7 +20,7 @@ BLOCKS = 2
 _HEAD_SIZE = 128
 _LONGEST_SEQUENCE = 2048
 # How far quantization takes a product of gaussian matrices from bfloat16's, with room to spare.
-_TOLERANCES = {None: 0.01, "mxfp8": 0.06, "fp8": 0.06, "nvfp4": 0.25}
+TOLERANCES = {None: 0.01, "mxfp8": 0.06, "fp8": 0.06, "nvfp4": 0.25}
 
 
 def layer(shape: tuple[int, int, int], recipe: str | None) -> Contender:
@@ -33,7 +33,7 @@ def layer(shape: tuple[int, int, int], recipe: str | None) -> Contender:
         one_pass = programs.each(functools.partial(_products, recipe))
         return programs.build(work, one_pass, _checker(work), kernel=_kernel(m, n, k, recipe))
 
-    return Contender(recipe or BASELINE, compile, _TOLERANCES[recipe], work.flops, work.bytes)
+    return Contender(recipe or BASELINE, compile, TOLERANCES[recipe], work.flops, work.bytes)
 
 
 def step(shape: tuple[int, int], recipe: str | None) -> Contender:

@@ -14,6 +14,7 @@ from jaxmma._src.dot import explain, scaled_dot
 from jaxmma._src.formats import Format
 from jaxmma._src.policy import scaled_dots_saveable
 from jaxmma._src.quantize import dequantize, quantize
+from jaxmma._src.ragged import ragged_scaled_dot
 from jaxmma._src.recipe import Recipe
 
 __version__ = "0.1.0"
@@ -30,6 +31,7 @@ __all__ = [
     "explain",
     "load_safetensors",
     "quantize",
+    "ragged_scaled_dot",
     "save_safetensors",
     "scaled_dot",
     "scaled_dots_saveable",

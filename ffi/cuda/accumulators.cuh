@@ -3,6 +3,7 @@
 
 #include "common/views.h"
 #include "cuda/floats.cuh"
+#include "cuda/groups.h"
 
 namespace jaxmma {
 
@@ -28,6 +29,10 @@ template <class Sums>
 class OuterScales {
  public:
   __device__ __forceinline__ void load(const Product& product, Origin origin) {
+    load(product, Tile::dense(product, origin));
+  }
+
+  __device__ __forceinline__ void load(const Product& product, const Tile& origin) {
     if (!product.lhs.outer && !product.rhs.outer) return;
 #pragma unroll
     for (int i = 0; i < 2 * Sums::kSlabs; ++i) {
@@ -37,7 +42,7 @@ class OuterScales {
 #pragma unroll
     for (int i = 0; i < Sums::kWidth / 32; ++i) {
       const int column = product.rhs.clamp(origin.column + 32 * i + threadIdx.x % 32);
-      columns_[i] = product.rhs.outer_scale(origin.batch, column);
+      columns_[i] = product.rhs.outer_scale(origin.group, column);
     }
   }
 
@@ -83,8 +88,8 @@ __device__ __forceinline__ void store_pair(T* target, float first, float second)
 
 // Stores straight from registers, in any output type and at any alignment.
 template <class Sums>
-__device__ __forceinline__ void store_directly(const Sums& sums, const Matrices& out,
-                                               Origin origin) {
+__device__ __forceinline__ void store_directly(const Sums& sums, const Matrices& out, Origin origin,
+                                               uint32_t end_row) {
   with_wide_type(out.element, [&](auto value) {
     using T = decltype(value);
     const int room = int(out.columns - origin.column) - Sums::column(0);
@@ -92,7 +97,7 @@ __device__ __forceinline__ void store_directly(const Sums& sums, const Matrices&
 #pragma unroll
     for (int j = 0; j < 2 * Sums::kSlabs; ++j) {
       const uint32_t row = origin.row + Sums::row(j / 2, j * 2);
-      if (row >= uint32_t(out.rows)) continue;
+      if (row >= end_row) continue;
       T* target = out.row<T>(origin.batch, row) + origin.column + Sums::column(0);
       const float* source = sums.values[j / 2] + j % 2 * 2;
       if (pairs) {
@@ -109,6 +114,12 @@ __device__ __forceinline__ void store_directly(const Sums& sums, const Matrices&
       }
     }
   });
+}
+
+template <class Sums>
+__device__ __forceinline__ void store_directly(const Sums& sums, const Matrices& out,
+                                               Origin origin) {
+  store_directly(sums, out, origin, out.rows);
 }
 
 }  // namespace jaxmma

@@ -27,8 +27,8 @@ struct DecodeArguments {
   Product product;
   Access access[2];
   bool split[2];  // Whether the operand needs a second bfloat16 term.
-  const int32_t* tiles;
-  int tile_count;
+  DecodeTiles tiles;
+  const int32_t* chosen;  // A count, then the numbers of that many tiles. Null is all of them.
 };
 
 struct DecodeStorage {
@@ -40,17 +40,17 @@ static_assert(sizeof(DecodeStorage) <= 99 * 1024, "sm_86, sm_89 and sm_120 allow
 // The float32 block scales that multiply accumulators. Each thread fetches one row's or column's.
 class BlockScales {
  public:
-  __device__ __forceinline__ BlockScales(const DecodeArguments& arguments, Origin tile) {
+  __device__ __forceinline__ BlockScales(const DecodeArguments& arguments, const Tile& tile) {
     const Product& product = arguments.product;
     const bool lhs = scales_sums(product.lhs, arguments.access[0]);
     const bool rhs = scales_sums(product.rhs, arguments.access[1]);
     active_ = lhs || rhs;
     if (threadIdx.x < kDecodeTile) {
-      if (lhs) source_ = row_scales(product.lhs, tile.batch, tile.row + threadIdx.x);
+      if (lhs) source_ = row_scales(product.lhs, tile.lhs_matrix, tile.row + threadIdx.x);
     } else if (rhs) {
-      source_ = row_scales(product.rhs, tile.batch, tile.column + threadIdx.x - kDecodeTile);
+      source_ = row_scales(product.rhs, tile.rhs_matrix, tile.column + threadIdx.x - kDecodeTile);
     }
-    if (source_) next_ = source_[0];
+    if (source_) next_ = source_[tile.first_k / (2 * kDecodeStep)];
   }
 
   __device__ __forceinline__ void stage(DecodeStorage& shared, int step, int steps) {
@@ -103,9 +103,10 @@ __device__ __forceinline__ void synchronize_halves() {
 // One pass over K.
 template <class Multiplier, class Stream>
 __device__ __forceinline__ void accumulate(const DecodeArguments& arguments, DecodeStorage& shared,
-                                           Origin tile, Stream stream,
+                                           const Tile& tile, Stream stream,
                                            typename Multiplier::Sums& total) {
-  const int steps = ceil_div(arguments.product.k, kDecodeStep);
+  const int first = tile.first_k / kDecodeStep,
+            steps = (tile.end_k + kDecodeStep - 1) / kDecodeStep;
   BlockScales scales(arguments, tile);
   // Publishing waits for the thread's loads, so they start as early as they can.
   auto stage = [&](int step) {
@@ -114,11 +115,11 @@ __device__ __forceinline__ void accumulate(const DecodeArguments& arguments, Dec
     stream.deliver(step);
     Multiplier::publish();
   };
-  stage(0);
+  stage(first);
   synchronize_halves();
   typename Multiplier::Sums partial{};
 #pragma unroll 1
-  for (int step = 0; step < steps; ++step) {
+  for (int step = first; step < steps; ++step) {
     const uint4 *a = shared.operands[0].decoded[step % 2],
                 *b = shared.operands[1].decoded[step % 2];
     auto& sums = Multiplier::kLean ? total : partial;
@@ -136,12 +137,16 @@ __device__ __forceinline__ void accumulate(const DecodeArguments& arguments, Dec
 // Term 0 multiplies the rounded operands; terms 1 and 2 take the remainder of lhs and of rhs.
 template <class Multiplier>
 __device__ __forceinline__ void accumulate_term(const DecodeArguments& arguments,
-                                                DecodeStorage& shared, Origin tile, int term,
+                                                DecodeStorage& shared, const Tile& tile, int term,
                                                 typename Multiplier::Sums& total) {
   const Product& product = arguments.product;
   const int side = __shfl_sync(kWholeWarp, threadIdx.x / kStreamThreads, 0);
-  const StreamSource source{side ? product.rhs : product.lhs, shared.operands[side],
-                            uint32_t(product.k), tile.batch, side ? tile.column : tile.row};
+  const StreamSource source{side ? product.rhs : product.lhs,
+                            shared.operands[side],
+                            tile.end_k,
+                            int(tile.first_k / kDecodeStep),
+                            side ? tile.rhs_matrix : tile.lhs_matrix,
+                            side ? tile.column : tile.row};
   auto run = [&](auto stream) { accumulate<Multiplier>(arguments, shared, tile, stream, total); };
   const ScaleType scale_type = Multiplier::kLean ? ScaleType::kE8M0 : source.operand.encoding.scale;
   if (Multiplier::kLean || arguments.access[side] == Access::kPacked) {
@@ -161,9 +166,10 @@ __global__ void __launch_bounds__(kDecodeThreads, kDecodeBlocks<Multiplier>)
   auto& shared = shared_storage<DecodeStorage>();
   const Product& product = arguments.product;
   await_earlier_kernels();
-  const uint32_t count = arguments.tiles ? arguments.tiles[0] : arguments.tile_count;
+  const uint32_t count = arguments.chosen ? arguments.chosen[0] : arguments.tiles.count();
   for (uint32_t i = blockIdx.x; i < count; i += gridDim.x) {
-    Origin origin = decode_tile_origin(product.out, arguments.tiles ? arguments.tiles[1 + i] : i);
+    Tile origin = arguments.tiles.tile(product, arguments.chosen ? arguments.chosen[1 + i] : i);
+    if (origin.row >= origin.end_row) continue;
     typename Multiplier::Sums total{};
 #pragma unroll 1
     for (int term = 0; term < (Multiplier::kLean ? 1 : 3); ++term) {
@@ -175,13 +181,15 @@ __global__ void __launch_bounds__(kDecodeThreads, kDecodeBlocks<Multiplier>)
     OuterScales<typename Multiplier::Sums> outer;
     outer.load(product, origin);
     outer.apply(product, total);
-    store_directly(total, product.out, origin);
+    store_directly(total, product.out, origin, origin.end_row);
   }
 }
 
 template <class Multiplier>
-cudaError_t launch_decoding(const Product& product, const int32_t* tiles, cudaStream_t stream) {
-  const int64_t count = decode_tile_count(product.out);
+cudaError_t launch_decoding(const Product& product, const Groups& groups, const int32_t* chosen,
+                            cudaStream_t stream) {
+  const DecodeTiles tiles(product.out, groups);
+  const int64_t count = tiles.count();
   if (count > std::numeric_limits<int>::max()) return cudaErrorInvalidConfiguration;
   auto splits = [](const Operand& operand) {
     return access_for(operand) == Access::kGather && !operand.exact_in_bfloat16();
@@ -190,7 +198,7 @@ cudaError_t launch_decoding(const Product& product, const int32_t* tiles, cudaSt
                                   {access_for(product.lhs), access_for(product.rhs)},
                                   {splits(product.lhs), splits(product.rhs)},
                                   tiles,
-                                  int(count)};
+                                  chosen};
   int multiprocessors;
   JAXMMA_TRY(count_multiprocessors(&multiprocessors));
   const Grid grid{std::min<int64_t>(count, kDecodeBlocks<Multiplier> * multiprocessors),

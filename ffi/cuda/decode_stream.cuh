@@ -34,7 +34,8 @@ struct DecodeBuffers {
 struct StreamSource {
   const Operand& operand;
   DecodeBuffers& buffers;
-  uint32_t k;
+  uint32_t k;  // Where the tile's sums end.
+  int first_step;
   int batch;
   uint32_t first_row;
 
@@ -65,7 +66,7 @@ class PackedStream {
                                            operand.first_scale(source.batch, source.row(i))
                                      : rows_[i];
     }
-    fetch(0);
+    fetch(source.first_step);
   }
 
   __device__ __forceinline__ void request(int step) {

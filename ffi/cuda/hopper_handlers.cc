@@ -1,6 +1,6 @@
 // The handlers for sm_90a. Where a buffer is not aligned for tensor copies, each falls back on the
 // decoding GEMM, which reads anything.
-#include "cuda/handlers.h"
+#include "cuda/product_call.h"
 
 #ifndef JAXMMA_HAS_SM90A
 jaxmma::HandlerList jaxmma::hopper_handlers() { return {}; }
@@ -33,17 +33,15 @@ Operand unscaled(const Operand& source, const void* data, Element element, int k
   return operand;
 }
 
-ffi::Error decode_gemm(cudaStream_t stream, ffi::RemainingArgs operands, Result out,
-                       EncodingAttribute lhs, EncodingAttribute rhs, int64_t k) {
-  Reader reader;
-  const Product product = read_product(reader, operands, out, lhs, rhs, k);
-  return reader.ok() ? to_error(launch_decode_gemm(product, stream)) : reader.error();
+cudaError_t decode(const ProductCall& call) {
+  return launch_decode_gemm(call.product, call.stream, call.groups);
 }
 
-ffi::Error fp8_gemm(cudaStream_t stream, ffi::RemainingArgs operands, Result out,
-                    EncodingAttribute lhs, EncodingAttribute rhs, int64_t k, Tiling tiling) {
+ffi::Error decode_gemm(const ProductCall& call) { return to_error(decode(call)); }
+
+ffi::Error fp8_gemm(const ProductCall& call, Tiling tiling) {
   Reader reader;
-  const Product product = read_product(reader, operands, out, lhs, rhs, k);
+  const Product& product = call.product;
   require_operands(reader, product, "must be FP8 with float32 scales", [](const Operand& operand) {
     const Encoding format = operand.encoding;
     const bool blocks =
@@ -53,14 +51,14 @@ ffi::Error fp8_gemm(cudaStream_t stream, ffi::RemainingArgs operands, Result out
   });
   if (!reader.ok()) return reader.error();
   const bool aligned = has_aligned_rows(product.lhs) && has_aligned_rows(product.rhs);
-  return to_error(aligned ? launch_fp8_gemm(product, tiling, stream)
-                          : launch_decode_gemm(product, stream));
+  return to_error(aligned ? launch_fp8_gemm(product, call.groups, tiling, call.stream)
+                          : decode(call));
 }
 
 cudaError_t fold_and_multiply(const Fold& fold, Tiling tiling, cudaStream_t stream) {
   const Product& product = fold.product;
   if (!product.lhs.has_aligned_chunks() || !product.rhs.has_aligned_chunks()) {
-    JAXMMA_TRY(launch_decode_gemm(product, stream));
+    JAXMMA_TRY(launch_decode_gemm(product, stream, fold.groups));
     return cudaMemsetAsync(fold.flagged, 0, sizeof(int32_t), stream);
   }
   auto folded = [&](const Operand& source, const Folded& target) {
@@ -72,16 +70,16 @@ cudaError_t fold_and_multiply(const Fold& fold, Tiling tiling, cudaStream_t stre
   const Product fp8{folded(product.lhs, fold.lhs), folded(product.rhs, fold.rhs), product.out,
                     product.k};
   JAXMMA_TRY(launch_fold(fold, stream));
-  JAXMMA_TRY(launch_fp8_gemm(fp8, tiling, stream));
+  JAXMMA_TRY(launch_fp8_gemm(fp8, fold.groups, tiling, stream));
   JAXMMA_TRY(launch_guard(fold, stream));
   return launch_rescue(fold, stream);
 }
 
-ffi::Error mx_fold(cudaStream_t stream, ffi::RemainingArgs operands, Result out,
-                   EncodingAttribute lhs, EncodingAttribute rhs, int64_t k, Tiling tiling,
-                   Result lhs_folded, Result rhs_folded, Result row_data, Result flagged) {
+ffi::Error mx_fold(const ProductCall& call, Tiling tiling, Result lhs_folded, Result rhs_folded,
+                   Result row_data, Result flagged) {
   Reader reader;
-  Fold fold{read_product(reader, operands, out, lhs, rhs, k), {}, {}, nullptr};
+  const Groups& groups = call.groups;
+  Fold fold{call.product, groups, DecodeTiles(call.product.out, groups), {}, {}, nullptr};
   require_operands(reader, fold.product, "must be in an MX format", [](const Operand& operand) {
     return operand.has_standard_blocks() && operand.encoding.scale == ScaleType::kE8M0 &&
            operand.encoding.block_rows == 1 && !operand.outer;
@@ -89,79 +87,103 @@ ffi::Error mx_fold(cudaStream_t stream, ffi::RemainingArgs operands, Result out,
   if (!reader.ok()) return reader.error();
 
   const Matrices& shape = fold.product.out;
-  const int64_t length = ceil_div(k, kChunk) * kChunk, lhs_rows = int64_t(shape.batch) * shape.rows;
-  const int64_t rows = lhs_rows + int64_t(shape.batch) * shape.columns;
+  const int64_t length = ceil_div(fold.product.k, kChunk) * kChunk,
+                lhs_rows = int64_t(shape.batch) * shape.rows;
+  const int64_t rows = lhs_rows + int64_t(rhs_outer_matrices(shape, groups)) * shape.columns;
   constexpr int64_t kFloatsPerRow = sizeof(RowSummary) / sizeof(float) + 1;
-  auto* lhs_data =
-      reader.array<uint8_t>("workspace", *lhs_folded, ffi::U8, {shape.batch, shape.rows, length});
+  auto* lhs_data = reader.array<uint8_t>("workspace", *lhs_folded, ffi::U8,
+                                         {lhs_matrices(shape, groups), shape.rows, length});
   auto* rhs_data = reader.array<uint8_t>("workspace", *rhs_folded, ffi::U8,
-                                         {shape.batch, shape.columns, length});
+                                         {rhs_matrices(shape, groups), shape.columns, length});
   auto* summaries =
       reader.array<RowSummary>("workspace", *row_data, ffi::F32, {rows * kFloatsPerRow});
-  fold.flagged =
-      reader.array<int32_t>("workspace", *flagged, ffi::S32, {1 + decode_tile_count(shape)});
+  fold.flagged = reader.array<int32_t>("workspace", *flagged, ffi::S32, {1 + fold.tiles.count()});
   reader.require(is_aligned(lhs_data) && is_aligned(rhs_data) && is_aligned(summaries), "workspace",
                  "is not aligned");
   if (!reader.ok()) return reader.error();
   float* scales = reinterpret_cast<float*>(summaries + rows);
   fold.lhs = {lhs_data, summaries, scales};
   fold.rhs = {rhs_data, summaries + lhs_rows, scales + lhs_rows};
-  return to_error(fold_and_multiply(fold, tiling, stream));
+  return to_error(fold_and_multiply(fold, tiling, call.stream));
 }
 
-cudaError_t decode_and_multiply(const Product& product, void* const* workspaces, Tiling tiling,
-                                bool promote, cudaStream_t stream) {
+int matrices(const ProductCall& call, int side) {
+  return (side ? rhs_matrices : lhs_matrices)(call.product.out, call.groups);
+}
+
+cudaError_t decode_and_multiply(const ProductCall& call, void* const* workspaces, Tiling tiling,
+                                bool promote) {
+  const auto& [stream, product, groups] = call;
   Product wide = product;
   Operand* const operands[] = {&wide.lhs, &wide.rhs};
   for (int side : {0, 1}) {
-    if (!workspaces[side] && !has_aligned_rows(*operands[side]))
-      return launch_decode_gemm(product, stream);
+    if (!workspaces[side] && !has_aligned_rows(*operands[side])) return decode(call);
   }
   for (int side : {1, 0}) {
     if (!workspaces[side]) continue;
     Operand source = *operands[side];
     *operands[side] = unscaled(source, workspaces[side], Element::kBfloat16, product.k);
     source.outer = nullptr;  // It multiplies the accumulators.
-    const Matrices target{workspaces[side], Element::kBfloat16, product.out.batch, source.rows,
+    const Matrices target{workspaces[side], Element::kBfloat16, matrices(call, side), source.rows,
                           int(operands[side]->row_bytes / 2)};
-    JAXMMA_TRY(launch_dequantize({source, target, false}, stream));
+    const Strip* spans = side == 1 && !groups.contracted ? groups.spans : nullptr;
+    JAXMMA_TRY(launch_dequantize({source, target, false}, stream, spans));
   }
-  return launch_bf16_gemm(wide, tiling, promote, stream);
+  return launch_bf16_gemm(wide, groups, tiling, promote, stream);
 }
 
-ffi::Error bf16_gemm(cudaStream_t stream, ffi::RemainingArgs operands, Result out,
-                     EncodingAttribute lhs, EncodingAttribute rhs, int64_t k, Tiling tiling,
-                     bool promote, Result lhs_decoded, Result rhs_decoded) {
+ffi::Error bf16_gemm(const ProductCall& call, Tiling tiling, bool promote, Result lhs_decoded,
+                     Result rhs_decoded) {
   Reader reader;
-  const Product product = read_product(reader, operands, out, lhs, rhs, k);
+  const Product& product = call.product;
   require_operands(reader, product, "must be bfloat16 or in a known format",
                    [](const Operand& operand) {
                      return operand.has_standard_blocks() ||
                             (operand.encoding.element == Element::kBfloat16 && !operand.scales);
                    });
   if (!reader.ok()) return reader.error();
-  const int length = reader.dimension("k", ceil_div(k, kChunk) * kChunk);
-  auto workspace = [&](const Operand& operand, Result buffer) -> void* {
+  const int length = reader.dimension("k", ceil_div(product.k, kChunk) * kChunk);
+  auto workspace = [&](int side, Result buffer) -> void* {
+    const Operand& operand = side ? product.rhs : product.lhs;
     if (!is_narrow(operand.encoding.element)) return nullptr;
     void* data = reader.array<void>("workspace", *buffer, ffi::BF16,
-                                    {product.out.batch, operand.rows, length});
+                                    {matrices(call, side), operand.rows, length});
     reader.require(is_aligned(data), "workspace", "is not aligned");
     return data;
   };
-  void* const workspaces[] = {workspace(product.lhs, lhs_decoded),
-                              workspace(product.rhs, rhs_decoded)};
-  return reader.ok() ? to_error(decode_and_multiply(product, workspaces, tiling, promote, stream))
+  void* const workspaces[] = {workspace(0, lhs_decoded), workspace(1, rhs_decoded)};
+  return reader.ok() ? to_error(decode_and_multiply(call, workspaces, tiling, promote))
                      : reader.error();
 }
 
-auto bind_tiled() { return bind_product().Attr<Tiling>("tile"); }
+template <class Binding>
+auto tiled(Binding&& binding) {
+  return std::move(binding).template Attr<Tiling>("tile");
+}
 
-JAXMMA_HANDLER(kDecodeGemm, decode_gemm, bind_product());
-JAXMMA_HANDLER(kFp8Gemm, fp8_gemm, bind_tiled());
-JAXMMA_HANDLER(kMxFold, mx_fold,
-               bind_tiled().Ret<Buffer>().Ret<Buffer>().Ret<Buffer>().Ret<Buffer>());
-JAXMMA_HANDLER(kBf16Gemm, bf16_gemm,
-               bind_tiled().Attr<bool>("promote").Ret<Buffer>().Ret<Buffer>());
+template <class Binding>
+auto with_two_workspaces(Binding&& binding) {
+  return std::move(binding).template Ret<Buffer>().template Ret<Buffer>();
+}
+
+template <class Binding>
+auto folding(Binding&& binding) {
+  return with_two_workspaces(with_two_workspaces(tiled(std::move(binding))));
+}
+
+template <class Binding>
+auto widening(Binding&& binding) {
+  return with_two_workspaces(tiled(std::move(binding)).template Attr<bool>("promote"));
+}
+
+JAXMMA_HANDLER(kDecodeGemm, Dense<decode_gemm>{}, bind_product());
+JAXMMA_HANDLER(kFp8Gemm, Dense<fp8_gemm>{}, tiled(bind_product()));
+JAXMMA_HANDLER(kMxFold, Dense<mx_fold>{}, folding(bind_product()));
+JAXMMA_HANDLER(kBf16Gemm, Dense<bf16_gemm>{}, widening(bind_product()));
+JAXMMA_HANDLER(kGroupedDecodeGemm, Grouped<decode_gemm>{}, bind_grouped());
+JAXMMA_HANDLER(kGroupedFp8Gemm, Grouped<fp8_gemm>{}, tiled(bind_grouped()));
+JAXMMA_HANDLER(kGroupedMxFold, Grouped<mx_fold>{}, folding(bind_grouped()));
+JAXMMA_HANDLER(kGroupedBf16Gemm, Grouped<bf16_gemm>{}, widening(bind_grouped()));
 
 }  // namespace
 }  // namespace jaxmma::sm90
@@ -170,7 +192,11 @@ jaxmma::HandlerList jaxmma::hopper_handlers() {
   return {{"jaxmma_sm90_decode", sm90::kDecodeGemm},
           {"jaxmma_sm90_fp8", sm90::kFp8Gemm},
           {"jaxmma_sm90_mx_fold", sm90::kMxFold},
-          {"jaxmma_sm90_bf16", sm90::kBf16Gemm}};
+          {"jaxmma_sm90_bf16", sm90::kBf16Gemm},
+          {"jaxmma_sm90_decode_grouped", sm90::kGroupedDecodeGemm},
+          {"jaxmma_sm90_fp8_grouped", sm90::kGroupedFp8Gemm},
+          {"jaxmma_sm90_mx_fold_grouped", sm90::kGroupedMxFold},
+          {"jaxmma_sm90_bf16_grouped", sm90::kGroupedBf16Gemm}};
 }
 
 #endif  // JAXMMA_HAS_SM90A

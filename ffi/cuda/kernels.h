@@ -4,6 +4,7 @@
 #include <cuda_runtime_api.h>
 
 #include "common/views.h"
+#include "cuda/groups.h"
 
 #define JAXMMA_TRY(call)                                                         \
   do {                                                                           \
@@ -15,44 +16,47 @@ namespace jaxmma {
 cudaError_t launch_clear(uint32_t* maxima, int64_t count, cudaStream_t stream);
 cudaError_t launch_find_maxima(const Quantization& quantization, cudaStream_t stream);
 cudaError_t launch_quantize(const Quantization& quantization, cudaStream_t stream);
-cudaError_t launch_quantize_orientations(const Orientations& both, cudaStream_t stream);
-cudaError_t launch_dequantize(const Dequantization& dequantization, cudaStream_t stream);
+
+// With groups, each is quantized as a matrix of its own, and spread along the columns' K.
+cudaError_t launch_quantize_orientations(const Orientations& both, const Groups& groups,
+                                         cudaStream_t stream);
+
+// With `spans`, it skips the matrices of empty groups.
+cudaError_t launch_dequantize(const Dequantization& dequantization, cudaStream_t stream,
+                              const Strip* spans = nullptr);
+
+// Fills the groups' table, and zeroes the outputs that belong to no strip.
+cudaError_t launch_plan(const Groups& groups, const Matrices& out, cudaStream_t stream);
 
 // Tensor cores truncate as they accumulate. Past this K, even 16-bit sums need promotion.
 constexpr int kLongestUnpromotedK = 16384;
-
-// The decoding kernels take any operands at any alignment, in square tiles of this size.
-constexpr int kDecodeTile = 128;
-
-inline int64_t decode_tile_count(const Matrices& out) {
-  return out.batch * ceil_div(out.rows, kDecodeTile) * ceil_div(out.columns, kDecodeTile);
-}
-
-// Tiles are numbered row by row through the batch.
-JAXMMA_INLINE Origin decode_tile_origin(const Matrices& out, uint32_t number) {
-  const uint32_t across = ceil_div(out.columns, kDecodeTile),
-                 down = ceil_div(out.rows, kDecodeTile);
-  return {int(number / across / down), number / across % down * kDecodeTile,
-          number % across * kDecodeTile};
-}
 
 // The weight-only kernels take K in slabs of this length.
 constexpr int kSlab = 128;
 
 namespace sm80 {
 
-cudaError_t launch_decode_gemm(const Product& product, cudaStream_t stream);
+// The decoding kernels take any operands at any alignment, and strips of any height.
+cudaError_t launch_decode_gemm(const Product& product, cudaStream_t stream,
+                               const Groups& groups = {});
+
 cudaError_t launch_weight_only(const WeightProduct& product, cudaStream_t stream);
+
+// A block takes one strip, of up to kFewTokens rows, and its `warps` split K.
+constexpr int kFewTokens = 16;
+cudaError_t launch_grouped_weight_only(const WeightProduct& product, const Groups& groups,
+                                       int warps, cudaStream_t stream);
 
 }  // namespace sm80
 
 namespace sm90 {
 
-cudaError_t launch_decode_gemm(const Product& product, cudaStream_t stream);
+cudaError_t launch_decode_gemm(const Product& product, cudaStream_t stream, const Groups& groups);
 
-// A block takes `width` tokens. The workspace holds the activations, in whole blocks and slabs.
-cudaError_t launch_weight_only(const WeightProduct& product, int width, void* workspace,
-                               cudaStream_t stream);
+// A block takes `width` tokens, or a strip of that height. The workspace holds the activations, in
+// whole blocks and slabs.
+cudaError_t launch_weight_only(const WeightProduct& product, const Groups& groups, int width,
+                               void* workspace, cudaStream_t stream);
 
 // The columns in a block's tile, and the number of blocks that share loads.
 struct Tiling {
@@ -61,9 +65,11 @@ struct Tiling {
 };
 
 // These need 16-byte aligned rows. FP8 block scales are float32; bfloat16 operands have none.
-cudaError_t launch_fp8_gemm(const Product& product, Tiling tiling, cudaStream_t stream);
-cudaError_t launch_bf16_gemm(const Product& product, Tiling tiling, bool promote,
-                             cudaStream_t stream);
+// Strips are as high as a cluster's tiles.
+cudaError_t launch_fp8_gemm(const Product& product, const Groups& groups, Tiling tiling,
+                            cudaStream_t stream);
+cudaError_t launch_bf16_gemm(const Product& product, const Groups& groups, Tiling tiling,
+                             bool promote, cudaStream_t stream);
 
 // A folded row and what folding dropped from it, in units of the row's scale.
 struct alignas(16) RowSummary {
@@ -73,15 +79,18 @@ struct alignas(16) RowSummary {
   float dropped_sum;
 };
 
-// An MX operand as e4m3 elements with one scale a row.
+// An MX operand as e4m3 elements with one scale a row or, if groups are contracted, one for each
+// group in a row.
 struct Folded {
   uint8_t* data;          // [batch, rows, K in whole chunks]
-  RowSummary* summaries;  // [batch, rows]
-  float* scales;          // [batch, rows]
+  RowSummary* summaries;  // [batch or groups, rows]
+  float* scales;          // [batch or groups, rows]
 };
 
 struct Fold {
   Product product;
+  Groups groups;
+  DecodeTiles tiles;
   Folded lhs;
   Folded rhs;
   int32_t* flagged;  // A count, then the numbers of that many decode tiles.

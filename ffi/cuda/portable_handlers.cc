@@ -1,6 +1,6 @@
 // The handlers for sm_80 and later.
 #include "common/conversions.h"
-#include "cuda/handlers.h"
+#include "cuda/product_call.h"
 
 namespace jaxmma {
 namespace {
@@ -31,7 +31,7 @@ ffi::Error quantize_orientations(cudaStream_t stream, Buffer x, Buffer no_tensor
   const Orientations both =
       read_orientations(reader, {buffers(row_seed, 0), buffers(column_seed, 4)}, format,
                         floor_scales, {row_hadamard, column_hadamard});
-  return reader.ok() ? to_error(launch_quantize_orientations(both, stream)) : reader.error();
+  return reader.ok() ? to_error(launch_quantize_orientations(both, {}, stream)) : reader.error();
 }
 
 ffi::Error dequantize(cudaStream_t stream, Buffer data, Buffer scales, Buffer outer, Result out,
@@ -42,11 +42,8 @@ ffi::Error dequantize(cudaStream_t stream, Buffer data, Buffer scales, Buffer ou
   return reader.ok() ? to_error(launch_dequantize(dequantization, stream)) : reader.error();
 }
 
-ffi::Error decode_gemm(cudaStream_t stream, ffi::RemainingArgs operands, Result out,
-                       EncodingAttribute lhs, EncodingAttribute rhs, int64_t k) {
-  Reader reader;
-  const Product product = read_product(reader, operands, out, lhs, rhs, k);
-  return reader.ok() ? to_error(sm80::launch_decode_gemm(product, stream)) : reader.error();
+ffi::Error decode_gemm(const ProductCall& call) {
+  return to_error(sm80::launch_decode_gemm(call.product, call.stream, call.groups));
 }
 
 JAXMMA_HANDLER(kQuantize, quantize,
@@ -80,7 +77,8 @@ JAXMMA_HANDLER(kDequantize, dequantize,
                    .Ret<Buffer>()
                    .Attr<EncodingAttribute>("encoding")
                    .Attr<bool>("transposed"));
-JAXMMA_HANDLER(kDecodeGemm, decode_gemm, bind_product());
+JAXMMA_HANDLER(kDecodeGemm, Dense<decode_gemm>{}, bind_product());
+JAXMMA_HANDLER(kGroupedDecodeGemm, Grouped<decode_gemm>{}, bind_grouped());
 
 }  // namespace
 
@@ -88,7 +86,8 @@ HandlerList portable_handlers() {
   return {{"jaxmma_quantize", kQuantize},
           {"jaxmma_quantize_orientations", kQuantizeOrientations},
           {"jaxmma_dequantize", kDequantize},
-          {"jaxmma_sm80_decode", kDecodeGemm}};
+          {"jaxmma_sm80_decode", kDecodeGemm},
+          {"jaxmma_sm80_decode_grouped", kGroupedDecodeGemm}};
 }
 
 }  // namespace jaxmma

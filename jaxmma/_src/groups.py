@@ -5,11 +5,15 @@ the latest. `ffi/cuda/quantize/groups.cu` works out the same on the GPU.
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+
+from jaxmma._src.checks import MAX_DIMENSION
+from jaxmma._src.operand import Operand
 
 # In the *spread* layout each group starts at a multiple of this, the largest block and transform,
 # and zeros fill the gaps. The weight gradient contracts the rows in that layout.
@@ -49,10 +53,21 @@ class Groups:
         """The most strips of this height that any sizes need."""
         return int((self.rows + (height - 1) * min(self.count, self.rows)) // height)
 
+    def oriented_shape(self, columns: int, axis: int) -> tuple[int, int, int]:
+        """The operand that [1, rows, columns] becomes, with `axis` as its K."""
+        return (1, self.rows, columns) if axis == -1 else (1, columns, self.spread_rows)
+
+    def outer(self, scales: jax.Array, axis: int) -> jax.Array:
+        """That operand's outer scale, from each group's."""
+        return scales if axis == -2 else scales.at[self.owners()[0], 0].get(mode="clip")[None]
+
     def bounds(self) -> tuple[jax.Array, jax.Array]:
         """Each group's first row, and its size as it counts."""
         sizes = jnp.clip(self.sizes, 0, self.rows)
-        ends = lax.associative_scan(lambda a, b: a + jnp.minimum(b, self.rows - a), sizes)
+        if self.count * self.rows <= MAX_DIMENSION:
+            ends = jnp.minimum(jnp.cumsum(sizes, dtype=jnp.int32), self.rows)
+        else:  # That sum could overflow.
+            ends = lax.associative_scan(lambda a, b: a + jnp.minimum(b, self.rows - a), sizes)
         firsts = jnp.pad(ends[:-1], (1, 0))
         return firsts, ends - firsts
 
@@ -86,9 +101,21 @@ class Groups:
         return _take(x, firsts[group] + place)
 
 
+def select_rows(operand: Operand, select: Callable[[jax.Array], jax.Array]) -> Operand:
+    """Applies a choice along axis 1 to a canonical operand, whose blocks become one row high."""
+    scales, outer, block = operand.scales, operand.outer, operand.block
+    if scales is not None:
+        scales = select(jnp.repeat(scales, block[1], axis=1)[:, : operand.shape[1]])
+        block = (1, 1, block[2])
+    if outer is not None and outer.shape[1] != 1:
+        outer = select(outer)
+    data = select(operand.data)
+    return dataclasses.replace(operand, data=data, scales=scales, outer=outer, block=block)
+
+
 def _search(ends: jax.Array, index: jax.Array) -> jax.Array:
     """The first of the ends past each index, without a loop."""
-    return jnp.searchsorted(ends, index, side="right", method="scan_unrolled").astype(jnp.int32)
+    return jnp.sum(ends <= index[:, None], axis=1, dtype=jnp.int32)
 
 
 def _take(x: jax.Array, rows: jax.Array) -> jax.Array:

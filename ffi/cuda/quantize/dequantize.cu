@@ -37,11 +37,12 @@ __device__ __forceinline__ void decode_tile(const Operand& q, int k, const Stage
 
 template <class T, bool kTransposed>
 __global__ void __launch_bounds__(kStagedThreads, sizeof(T) == 2 ? 5 : 3)
-    dequantize_kernel(const __grid_constant__ Dequantization d) {
+    dequantize_kernel(const __grid_constant__ Dequantization d, const Strip* spans) {
   auto& tile = shared_storage<StagedTile<T>>();
   const int k = kTransposed ? d.out.rows : d.out.columns;
   const StagedPlace place(d.input.rows, k);
   await_earlier_kernels();
+  if (spans && spans[place.batch].size == 0) return;
   with_narrow_element(d.input.encoding.element, [&](auto element) {
     decode_tile<decltype(element)::value, kTransposed>(d.input, k, place, tile);
   });
@@ -50,12 +51,12 @@ __global__ void __launch_bounds__(kStagedThreads, sizeof(T) == 2 ? 5 : 3)
 
 }  // namespace
 
-cudaError_t launch_dequantize(const Dequantization& d, cudaStream_t stream) {
+cudaError_t launch_dequantize(const Dequantization& d, cudaStream_t stream, const Strip* spans) {
   return with_staged_layout(d.out, d.transposed, [&](auto value, auto transposed) {
     using T = decltype(value);
     constexpr bool kTransposed = decltype(transposed)::value;
     const Grid grid{StagedPlace::count(d.out), kStagedThreads, sizeof(StagedTile<T>)};
-    return launch<dequantize_kernel<T, kTransposed>>(grid, stream, d);
+    return launch<dequantize_kernel<T, kTransposed>>(grid, stream, d, spans);
   });
 }
 

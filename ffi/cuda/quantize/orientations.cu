@@ -30,21 +30,35 @@ __device__ __forceinline__ void transform(Hadamard hadamard, float* values) {
     values[i] = fmaf(values[i], second ? -1.0f : 1.0f, __shfl_xor_sync(kWholeWarp, values[i], 1));
 }
 
-// Calls `function(quantization, place, read)` for each orientation that is wanted.
+struct Arguments {
+  Orientations both;
+  Groups groups;
+};
+
+// Calls `function(quantization, place, owner, read)` for each orientation that is wanted. With
+// groups, a block reads its part of one strip, and the columns' result takes the strips in turn.
 template <class T, class Function>
-__device__ __forceinline__ void for_each_orientation(const Orientations& both,
+__device__ __forceinline__ void for_each_orientation(const Arguments& arguments,
                                                      QuantizeStorage<T>& shared,
                                                      Function function) {
-  const Matrices& input = both.input;
-  const StagedPlace place(input.rows, input.columns);
+  const Orientations& both = arguments.both;
+  const Groups& groups = arguments.groups;
+  Matrices input = both.input;
+  const StagedPlace spread(groups ? groups.capacity * kStagedSize : input.rows, input.columns);
+  StagedPlace place = spread;
+  int matrix = place.batch;
   await_earlier_kernels();
+  if (groups) {
+    const Strip strip = groups.strips[spread.first_row / kStagedSize];
+    place.first_row = strip.row, input.rows = strip.first + strip.size, matrix = strip.group;
+  }
   shared.tile.request(input, place);
   shared.tile.await();
   auto run = [&](auto transposed) {
     constexpr bool kTransposed = decltype(transposed)::value;
     if (!both.quantizations[kTransposed].data) return;
-    function(both.quantizations[kTransposed], place.transposed_if<kTransposed>(),
-             [&](int i, float* values) {
+    function(both.quantizations[kTransposed], kTransposed ? spread.transposed_if<true>() : place,
+             Owner{matrix, kTransposed ? input.columns : input.rows}, [&](int i, float* values) {
                shared.tile.template read<kTransposed>(place.local_row(i), place.chunk(), values);
                if (both.hadamards[kTransposed].size != 1)
                  transform(both.hadamards[kTransposed], values);
@@ -73,48 +87,60 @@ __device__ __forceinline__ float largest_finite(Read read) {
 
 template <class T>
 __global__ void __launch_bounds__(kStagedThreads)
-    orientation_maxima_kernel(const __grid_constant__ Orientations both) {
+    orientation_maxima_kernel(const __grid_constant__ Arguments arguments) {
   auto& shared = shared_storage<QuantizeStorage<T>>();
   float untransformed = -1;  // The same along both axes.
   for_each_orientation(
-      both, shared, [&](const Quantization& q, const StagedPlace& place, auto read) {
-        const bool transforms = both.hadamards[q.transposed].size != 1;
+      arguments, shared, [&](const Quantization& q, const StagedPlace&, Owner owner, auto read) {
+        const bool transforms = arguments.both.hadamards[q.transposed].size != 1;
         float largest = untransformed;
         if (transforms || largest < 0)
           largest = block_maximum(largest_finite(read), shared.per_warp[q.transposed]);
         if (!transforms) untransformed = largest;
-        if (threadIdx.x == 0) atomicMax(q.maxima + place.batch, to_bits(largest));
+        if (threadIdx.x == 0) atomicMax(q.maxima + owner.matrix, to_bits(largest));
       });
 }
 
 template <class T>
 __global__ void __launch_bounds__(kStagedThreads, sizeof(T) == 2 ? 4 : 3)
-    orientations_kernel(const __grid_constant__ Orientations both) {
+    orientations_kernel(const __grid_constant__ Arguments arguments) {
   auto& shared = shared_storage<QuantizeStorage<T>>();
-  for_each_orientation(both, shared,
-                       [&](const Quantization& q, const StagedPlace& place, auto read) {
-                         quantize_tile(q, place, read, shared.per_warp[q.transposed],
-                                       load_tensor_statistic(q, place.batch));
-                       });
+  for_each_orientation(
+      arguments, shared,
+      [&](const Quantization& q, const StagedPlace& place, Owner owner, auto read) {
+        quantize_tile(q, place, owner, read, shared.per_warp[q.transposed],
+                      load_tensor_statistic(q, owner.matrix));
+      });
+  if (blockIdx.x != 0) return;
+  for (const Quantization& q : arguments.both.quantizations) {
+    for (int group = threadIdx.x; q.maxima && group < arguments.groups.count;
+         group += kStagedThreads)
+      q.tensor_scale[group] = nvfp4_tensor_scale(load_tensor_statistic(q, group));
+  }
 }
 
 template <class T>
-cudaError_t launch_typed(const Orientations& both, cudaStream_t stream) {
-  const Grid grid{StagedPlace::count(both.input), kStagedThreads, sizeof(QuantizeStorage<T>)};
+cudaError_t launch_typed(const Orientations& both, const Groups& groups, cudaStream_t stream) {
+  static_assert(kStagedSize == kGroupAlignment);
+  Matrices covered = both.input;
+  if (groups) covered.rows = groups.capacity * kStagedSize;
+  const Arguments arguments{both, groups};
+  const Grid grid{StagedPlace::count(covered), kStagedThreads, sizeof(QuantizeStorage<T>)};
   bool measures = false;
   for (const Quantization& q : both.quantizations) {
-    if (q.maxima) JAXMMA_TRY(launch_clear(q.maxima, both.input.batch, stream));
+    if (q.maxima) JAXMMA_TRY(launch_clear(q.maxima, groups ? groups.count : covered.batch, stream));
     measures |= q.maxima != nullptr;
   }
-  if (measures) JAXMMA_TRY(launch<orientation_maxima_kernel<T>>(grid, stream, both));
-  return launch<orientations_kernel<T>>(grid, stream, both);
+  if (measures) JAXMMA_TRY(launch<orientation_maxima_kernel<T>>(grid, stream, arguments));
+  return launch<orientations_kernel<T>>(grid, stream, arguments);
 }
 
 }  // namespace
 
-cudaError_t launch_quantize_orientations(const Orientations& both, cudaStream_t stream) {
-  return both.input.element == Element::kBfloat16 ? launch_typed<bfloat16>(both, stream)
-                                                  : launch_typed<float>(both, stream);
+cudaError_t launch_quantize_orientations(const Orientations& both, const Groups& groups,
+                                         cudaStream_t stream) {
+  return both.input.element == Element::kBfloat16 ? launch_typed<bfloat16>(both, groups, stream)
+                                                  : launch_typed<float>(both, groups, stream);
 }
 
 }  // namespace jaxmma

@@ -18,7 +18,7 @@ __global__ void __launch_bounds__(kStagedThreads, sizeof(T) == 2 ? 4 : 3)
   auto read = [&](int i, float* values) {
     shared.tile.template read<kTransposed>(place.local_row(i), place.chunk(), values);
   };
-  quantize_tile(q, place, read, shared.per_warp[kTransposed], statistic);
+  quantize_tile(q, place, {place.batch, q.rows()}, read, shared.per_warp[kTransposed], statistic);
 }
 
 }  // namespace

@@ -121,14 +121,15 @@ struct QuantizeStorage {
 
 template <Element kElement, ScaleType kScale, class Read>
 __device__ __forceinline__ void quantize_chunks(const Quantization& q, const StagedPlace& place,
-                                                Read read, float* per_warp, float tensor_scale) {
+                                                int rows, Read read, float* per_warp,
+                                                float tensor_scale) {
   constexpr int kLength = standard_block_length(kScale), kBytes = kChunkBytes<kElement>;
   const bool whole_axis = kScale == ScaleType::kFloat32 && q.format.block_length == 0;
   const bool square = kScale != ScaleType::kE8M0 && q.format.block_rows > 1;
   const bool one_scale = whole_axis && q.format.block_rows == 0;
   const float square_largest = square ? square_maximum<kLength>(read, per_warp) : 0;
 
-  const int rows = q.rows(), k = place.k();
+  const int k = place.k();
   const int64_t offset = int64_t(k / kChunk) * kBytes;
   const int bytes = int(min(q.row_bytes - offset, int64_t{kBytes}));
   const bool aligned = is_aligned(q.data, whole_axis ? q.row_bytes : 0);
@@ -184,20 +185,29 @@ __device__ __forceinline__ float load_tensor_statistic(const Quantization& q, in
   return q.maxima ? from_bits(q.maxima[batch]) : q.given_tensor_scale[batch];
 }
 
+// The matrix or group that a tile belongs to.
+struct Owner {
+  int matrix;  // Selects the tensor scale.
+  int rows;    // Where its rows end.
+};
+
 // `read(i, values)` gives the thread's i-th chunk.
 template <class Read>
 __device__ __forceinline__ void quantize_tile(const Quantization& q, const StagedPlace& place,
-                                              Read read, float* per_warp, float tensor_statistic) {
+                                              Owner owner, Read read, float* per_warp,
+                                              float tensor_statistic) {
   if (q.format.scale == ScaleType::kE8M0) {
     with_narrow_element(q.format.element, [&](auto element) {
-      quantize_chunks<decltype(element)::value, ScaleType::kE8M0>(q, place, read, per_warp, 1);
+      quantize_chunks<decltype(element)::value, ScaleType::kE8M0>(q, place, owner.rows, read,
+                                                                  per_warp, 1);
     });
   } else if (q.format.scale == ScaleType::kE4M3) {
     const float tensor_scale = q.maxima ? nvfp4_tensor_scale(tensor_statistic) : tensor_statistic;
-    if (place.row(0) == 0 && place.k() == 0) q.tensor_scale[place.batch] = tensor_scale;
-    quantize_chunks<Element::kE2M1, ScaleType::kE4M3>(q, place, read, per_warp, tensor_scale);
+    if (place.row(0) == 0 && place.k() == 0) q.tensor_scale[owner.matrix] = tensor_scale;
+    quantize_chunks<Element::kE2M1, ScaleType::kE4M3>(q, place, owner.rows, read, per_warp,
+                                                      tensor_scale);
   } else {
-    quantize_chunks<Element::kE4M3, ScaleType::kFloat32>(q, place, read, per_warp, 1);
+    quantize_chunks<Element::kE4M3, ScaleType::kFloat32>(q, place, owner.rows, read, per_warp, 1);
   }
 }
 

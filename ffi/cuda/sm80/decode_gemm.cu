@@ -43,8 +43,8 @@ struct WarpMultiplier {
 
 }  // namespace
 
-cudaError_t launch_decode_gemm(const Product& product, cudaStream_t stream) {
-  return launch_decoding<WarpMultiplier>(product, nullptr, stream);
+cudaError_t launch_decode_gemm(const Product& product, cudaStream_t stream, const Groups& groups) {
+  return launch_decoding<WarpMultiplier>(product, groups, nullptr, stream);
 }
 
 }  // namespace jaxmma::sm80

@@ -37,6 +37,7 @@ struct Arguments {
   uint32_t fewest_tiles;   // In a block.
   uint32_t larger_blocks;  // The first ones, which take a tile more.
   int team_warps;
+  const Strip* strips = nullptr;
 };
 
 // Moves a slab of the block's tokens through shared memory. Lane l gets run l % 4 of token l / 4.
@@ -49,8 +50,8 @@ class TokenReader {
       : row_bytes_(product.activations.row_bytes),
         k_(product.k),
         float16_(product.activations.encoding.element == Element::kFloat16) {
-    const uint32_t token = share.token_block * 8 * kGroups + lane() / 16;
-    tokens_ = product.activations.rows - int(token);
+    const uint32_t token = share.first_token + lane() / 16;
+    tokens_ = share.end_token - int(token);
     source_ = product.activations.row(share.batch, token) + lane() % 16 * 16;
   }
 
@@ -167,7 +168,7 @@ __device__ __forceinline__ void add_and_store(const WeightProduct& product, cons
       const float4 term = shared[warp].sums[piece][lane];
       sum = {sum.x + term.x, sum.y + term.y, sum.z + term.z, sum.w + term.w};
     }
-    const uint32_t token = (share.token_block * C::kGroups + piece % C::kGroups) * 8 + lane % 4 * 2;
+    const uint32_t token = share.first_token + piece % C::kGroups * 8 + lane % 4 * 2;
     with_wide_type(product.out.element, [&](auto value) {
       const RowPairWriter<decltype(value)> writer(
           product, share, team.first_row + piece / C::kGroups * kSlabRows + lane / 4 * 2);
@@ -178,18 +179,16 @@ __device__ __forceinline__ void add_and_store(const WeightProduct& product, cons
 }
 
 template <class C>
-__global__ void __launch_bounds__(32 * kWarpsPerMultiprocessor, 1)
-    weight_only_kernel(const __grid_constant__ Arguments arguments) {
+__device__ __forceinline__ void multiply_share(const Arguments& arguments, const Share& share) {
   using Format = typename C::Format;
   const WeightProduct& product = arguments.product;
-  const Share share(product, arguments.row_blocks, arguments.token_blocks);
   const Team team(arguments, share);
   auto* shared = &shared_storage<typename C::WarpStorage>() + team.first_warp;
 
   // Each tile has its own buffer, which is refilled with the warp's next slab as soon as it is
   // read.
   auto& own = shared[team.rank];
-  SlabReader<Format> weights(product.weights, share.batch, team.first_row, team.tiles,
+  SlabReader<Format> weights(product.weights, share.group, team.first_row, team.tiles,
                              share.first_slab + team.rank);
   const TokenReader<C::kGroups> tokens(product, share);
   auto request = [&](int tile) {
@@ -237,6 +236,27 @@ __global__ void __launch_bounds__(32 * kWarpsPerMultiprocessor, 1)
 }
 
 template <class C>
+__global__ void __launch_bounds__(32 * kWarpsPerMultiprocessor, 1)
+    weight_only_kernel(const __grid_constant__ Arguments arguments) {
+  multiply_share<C>(arguments, Share::dense(arguments.product, arguments.row_blocks,
+                                            arguments.token_blocks, 8 * C::kGroups));
+}
+
+// Each block takes the loop that suits the tokens in its strip.
+template <class Format>
+__global__ void __launch_bounds__(32 * kWarpsPerMultiprocessor, 1)
+    grouped_weight_only_kernel(const __grid_constant__ Arguments arguments) {
+  await_earlier_kernels();
+  const Share share = Share::grouped(arguments.product, arguments.row_blocks, arguments.strips);
+  const int tokens = share.end_token - int(share.first_token);
+  if (tokens > 8) {
+    multiply_share<Config<Format, 2>>(arguments, share);
+  } else if (tokens > 0) {
+    multiply_share<Config<Format, 1>>(arguments, share);
+  }
+}
+
+template <class C>
 cudaError_t launch_configured(const WeightProduct& product, cudaStream_t stream) {
   int multiprocessors, shared_limit;
   JAXMMA_TRY(count_multiprocessors(&multiprocessors));
@@ -275,6 +295,23 @@ cudaError_t launch_weight_only(const WeightProduct& product, cudaStream_t stream
     using Format = decltype(format);
     return product.activations.rows <= 8 ? launch_configured<Config<Format, 1>>(product, stream)
                                          : launch_configured<Config<Format, 2>>(product, stream);
+  });
+}
+
+cudaError_t launch_grouped_weight_only(const WeightProduct& product, const Groups& groups,
+                                       int warps, cudaStream_t stream) {
+  int shared_limit;
+  JAXMMA_TRY(device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, &shared_limit));
+  const uint32_t tiles = ceil_div(product.weights.rows, kSlabRows),
+                 row_blocks = ceil_div(tiles, kTiles);
+  return with_weight_format(product.weights.encoding, [&](auto format) {
+    using Format = decltype(format);
+    const int warp_bytes = sizeof(typename Config<Format, kFewTokens / 8>::WarpStorage);
+    const int team = std::min({warps, kWarpsPerMultiprocessor, shared_limit / warp_bytes});
+    const Arguments arguments{product, row_blocks,   1, tiles / row_blocks, tiles % row_blocks,
+                              team,    groups.strips};
+    const Grid grid{int64_t(groups.capacity) * row_blocks, 32 * team, team * warp_bytes};
+    return launch<grouped_weight_only_kernel<Format>>(grid, stream, arguments);
   });
 }
 

@@ -3,10 +3,10 @@
 
 namespace jaxmma::sm90 {
 
-cudaError_t launch_bf16_gemm(const Product& product, Tiling tiling, bool promote,
-                             cudaStream_t stream) {
-  return promote ? launch_tiled<Bf16, Promotion::kAdd>(product, tiling, stream)
-                 : launch_tiled<Bf16, Promotion::kNone>(product, tiling, stream);
+cudaError_t launch_bf16_gemm(const Product& product, const Groups& groups, Tiling tiling,
+                             bool promote, cudaStream_t stream) {
+  return promote ? launch_tiled<Bf16, Promotion::kAdd>(product, groups, tiling, stream)
+                 : launch_tiled<Bf16, Promotion::kNone>(product, groups, tiling, stream);
 }
 
 }  // namespace jaxmma::sm90

@@ -27,42 +27,43 @@ class Consumer {
     const Product& product = arguments_.product;
     Epilogue epilogue(shared_.stores[warp_]);
     for (uint32_t index = worker_.first; index < worker_.end; index += worker_.stride) {
-      Origin origin = arguments_.scheduler.tile(index, worker_.rank);
+      Tile origin = worker_.tile(arguments_, index);
+      const Steps<Config> steps(arguments_, origin);
       origin.row += warp_ * 16;
       Sums total{};
       OuterScales<Sums> outer;
       // Outer scales load early to hide the latency, unless block scales need the registers.
       if constexpr (Config::kScaled) {
-        next_scales_ = scales_.start(arguments_, origin);
-        accumulate(total);
+        next_scales_ = scales_.start(arguments_, origin, steps);
+        accumulate(total, steps.count);
         outer.load(product, origin);
       } else {
         outer.load(product, origin);
-        accumulate(total);
+        accumulate(total, steps.count);
       }
       outer.apply(product, total);
-      epilogue.store(arguments_, total, origin);
+      epilogue.store<Config::kGrouped>(arguments_, total, origin);
     }
     epilogue.drain();
   }
 
  private:
-  __device__ __forceinline__ void accumulate(Sums& total) {
+  __device__ __forceinline__ void accumulate(Sums& total, int steps) {
     constexpr Element kE4M3 = Element::kE4M3, kE5M2 = Element::kE5M2;
     const bool lhs_e4m3 = arguments_.product.lhs.encoding.element == kE4M3;
     const bool rhs_e4m3 = arguments_.product.rhs.encoding.element == kE4M3;
     if constexpr (Config::kPromotion == Promotion::kNone) {
-      accumulate_in_place(total);
+      accumulate_in_place(total, steps);
     } else if constexpr (std::is_same_v<typename Config::Input, Bf16>) {
-      accumulate_with_promotion<Element::kBfloat16, Element::kBfloat16>(total);
+      accumulate_with_promotion<Element::kBfloat16, Element::kBfloat16>(total, steps);
     } else if (lhs_e4m3 && rhs_e4m3) {
-      accumulate_with_promotion<kE4M3, kE4M3>(total);
+      accumulate_with_promotion<kE4M3, kE4M3>(total, steps);
     } else if (lhs_e4m3) {
-      accumulate_with_promotion<kE4M3, kE5M2>(total);
+      accumulate_with_promotion<kE4M3, kE5M2>(total, steps);
     } else if (rhs_e4m3) {
-      accumulate_with_promotion<kE5M2, kE4M3>(total);
+      accumulate_with_promotion<kE5M2, kE4M3>(total, steps);
     } else {
-      accumulate_with_promotion<kE5M2, kE5M2>(total);
+      accumulate_with_promotion<kE5M2, kE5M2>(total, steps);
     }
   }
 
@@ -80,10 +81,10 @@ class Consumer {
   }
 
   // Keeps one step in flight.
-  __device__ __forceinline__ void accumulate_in_place(Sums& total) {
+  __device__ __forceinline__ void accumulate_in_place(Sums& total, int steps) {
     int previous = -1;
 #pragma unroll 1
-    for (int step = 0; step < arguments_.steps; ++step, ring_.advance(Config::kStages)) {
+    for (int step = 0; step < steps; ++step, ring_.advance(Config::kStages)) {
       shared_.full[ring_.stage].await(ring_.parity);
       ptx::multiply_tiles<Element::kBfloat16, Element::kBfloat16>(total.values[0], lhs_tile(),
                                                                   rhs_tile(), true);
@@ -99,9 +100,8 @@ class Consumer {
   // While one warpgroup promotes, the other has the tensor cores, and its turn is barely long
   // enough. So all that the next step needs is fetched while this one's last panel is multiplied.
   template <Element kLhs, Element kRhs>
-  __device__ __forceinline__ void accumulate_with_promotion(Sums& total) {
+  __device__ __forceinline__ void accumulate_with_promotion(Sums& total, int steps) {
     constexpr bool kReadsStage = Config::kPromotion == Promotion::kColumnScales;
-    const int steps = arguments_.steps;
     shared_.full[ring_.stage].await(ring_.parity);
     ptx::TileDescriptor lhs = lhs_tile(), rhs = rhs_tile();
 #pragma unroll 1
@@ -156,7 +156,7 @@ class Consumer {
   const GemmArguments& arguments_;
   typename Config::Storage& shared_;
   const int warp_;
-  const Worker worker_;
+  const Worker<Config> worker_;
   const ptx::TileDescriptor lhs_, rhs_;  // Of the first stage.
   ptx::RingPosition ring_;
   Scales scales_;

@@ -32,14 +32,16 @@ struct WarpgroupMultiplier {
 
 }  // namespace
 
-cudaError_t launch_decode_gemm(const Product& product, cudaStream_t stream) {
-  return launch_decoding<WarpgroupMultiplier<false>>(product, nullptr, stream);
+cudaError_t launch_decode_gemm(const Product& product, cudaStream_t stream, const Groups& groups) {
+  return launch_decoding<WarpgroupMultiplier<false>>(product, groups, nullptr, stream);
 }
 
 cudaError_t launch_rescue(const Fold& fold, cudaStream_t stream) {
   return fold.product.k <= kLongestUnpromotedK
-             ? launch_decoding<WarpgroupMultiplier<true>>(fold.product, fold.flagged, stream)
-             : launch_decoding<WarpgroupMultiplier<false>>(fold.product, fold.flagged, stream);
+             ? launch_decoding<WarpgroupMultiplier<true>>(fold.product, fold.groups, fold.flagged,
+                                                          stream)
+             : launch_decoding<WarpgroupMultiplier<false>>(fold.product, fold.groups, fold.flagged,
+                                                           stream);
 }
 
 }  // namespace jaxmma::sm90

@@ -9,11 +9,12 @@ class Epilogue {
  public:
   __device__ explicit Epilogue(StoreBuffers& buffers) : buffers_(buffers) {}
 
-  template <class Sums>
+  template <bool kGrouped, class Sums>
   __device__ __forceinline__ void store(const GemmArguments& arguments, const Sums& sums,
-                                        Origin origin) {
-    if (!arguments.tensor_stores) {
-      store_directly(sums, arguments.product.out, origin);
+                                        const Tile& origin) {
+    // A tensor store stops at the end of the output, but not at the end of a group.
+    if (!arguments.tensor_stores || (kGrouped && origin.row + 16 > origin.end_row)) {
+      store_directly(sums, arguments.product.out, origin, origin.end_row);
     } else if (arguments.product.out.element == Element::kBfloat16) {
       store_through_shared<bfloat16>(arguments, sums, origin);
     } else {

@@ -110,13 +110,35 @@ __device__ __forceinline__ int largest_byte(const uint8_t* bytes, int count) {
   return __reduce_max_sync(kWholeWarp, largest);
 }
 
+// The part of a stored row that gets one scale. It has no chunks if the product does not read it.
+struct Run {
+  int64_t row;
+  int first_chunk;
+  int chunks;
+
+  __device__ __forceinline__ static Run of(const Fold& fold, bool left, int64_t row) {
+    const Groups& groups = fold.groups;
+    const int chunks = ceil_div(fold.product.k, kChunk);
+    if (!groups) return {row, 0, chunks};
+    if (left && !groups.contracted) return {row, 0, row < groups.totals->rows ? chunks : 0};
+    const int rows = left ? fold.product.lhs.rows : fold.product.rhs.rows;
+    const Strip span = groups.spans[row / rows];
+    if (!groups.contracted) return {row, 0, span.size != 0 ? chunks : 0};
+    return {row - int64_t(span.group) * rows, int(span.first / kChunk),
+            int(aligned_length(span.size) / kChunk)};
+  }
+};
+
 template <Element kElement>
 __device__ __forceinline__ void fold_row(const Operand& operand, const Folded& folded, int64_t row,
-                                         int k) {
-  const int lane = threadIdx.x % 32, chunks = ceil_div(k, kChunk);
-  const uint8_t* source = operand.data + row * operand.row_bytes;
-  const uint8_t* scales = static_cast<const uint8_t*>(operand.scales) + row * operand.scale_columns;
-  uint4* target = reinterpret_cast<uint4*>(folded.data) + row * chunks;
+                                         Run run, int k) {
+  const int lane = threadIdx.x % 32, chunks = run.chunks;
+  const uint8_t* source =
+      operand.data + run.row * operand.row_bytes + run.first_chunk * kChunkBytes<kElement>;
+  const uint8_t* scales = static_cast<const uint8_t*>(operand.scales) +
+                          run.row * operand.scale_columns + run.first_chunk / 2;
+  uint4* target =
+      reinterpret_cast<uint4*>(folded.data) + run.row * ceil_div(k, kChunk) + run.first_chunk;
 
   Chunk loaded[kChunksInFlight];
   int scale_bytes[kChunksInFlight];
@@ -129,7 +151,7 @@ __device__ __forceinline__ void fold_row(const Operand& operand, const Folded& f
     }
   };
   load(lane);
-  const int top = largest_byte(scales, operand.scale_columns);
+  const int top = largest_byte(scales, (chunks + 1) / 2);
 
   RowSummary sums{};
   for (int first = lane; first < chunks; first += 32 * kChunksInFlight) {
@@ -159,7 +181,7 @@ __device__ __forceinline__ void fold_row(const Operand& operand, const Folded& f
 __global__ void __launch_bounds__(kThreads, 8) fold_kernel(const __grid_constant__ Fold fold) {
   const Product& product = fold.product;
   const int64_t lhs_rows = int64_t(product.out.batch) * product.lhs.rows;
-  const int64_t rhs_rows = int64_t(product.out.batch) * product.rhs.rows;
+  const int64_t rhs_rows = int64_t(rhs_outer_matrices(product.out, fold.groups)) * product.rhs.rows;
   // The product starts with the first rows of lhs, so they are written last and found in L2.
   const int64_t row =
       lhs_rows + rhs_rows - 1 - (int64_t(blockIdx.x) * (kThreads / 32) + threadIdx.x / 32);
@@ -168,9 +190,12 @@ __global__ void __launch_bounds__(kThreads, 8) fold_kernel(const __grid_constant
   if (row < 0) return;
   const bool left = row < lhs_rows;
   const Operand& operand = left ? product.lhs : product.rhs;
+  const int64_t own_row = left ? row : row - lhs_rows;
+  const Run run = Run::of(fold, left, own_row);
+  if (run.chunks == 0) return;
   with_narrow_element(operand.encoding.element, [&](auto element) {
-    fold_row<decltype(element)::value>(operand, left ? fold.lhs : fold.rhs,
-                                       left ? row : row - lhs_rows, product.k);
+    fold_row<decltype(element)::value>(operand, left ? fold.lhs : fold.rhs, own_row, run,
+                                       product.k);
   });
 }
 
@@ -178,7 +203,8 @@ __global__ void __launch_bounds__(kThreads, 8) fold_kernel(const __grid_constant
 
 cudaError_t launch_fold(const Fold& fold, cudaStream_t stream) {
   const Matrices& out = fold.product.out;
-  const int64_t rows = out.batch * (int64_t(out.rows) + out.columns);
+  const int64_t rows =
+      int64_t(out.batch) * out.rows + int64_t(rhs_outer_matrices(out, fold.groups)) * out.columns;
   return launch<fold_kernel>({ceil_div(rows, kThreads / 32), kThreads}, stream, fold);
 }
 

@@ -3,14 +3,15 @@
 
 namespace jaxmma::sm90 {
 
-cudaError_t launch_fp8_gemm(const Product& product, Tiling tiling, cudaStream_t stream) {
+cudaError_t launch_fp8_gemm(const Product& product, const Groups& groups, Tiling tiling,
+                            cudaStream_t stream) {
   if (product.rhs.scales && product.rhs.encoding.block_rows == 1) {
-    return launch_tiled<Fp8, Promotion::kColumnScales>(product, tiling, stream);
+    return launch_tiled<Fp8, Promotion::kColumnScales>(product, groups, tiling, stream);
   }
   if (product.lhs.scales || product.rhs.scales) {
-    return launch_tiled<Fp8, Promotion::kBlockScales>(product, tiling, stream);
+    return launch_tiled<Fp8, Promotion::kBlockScales>(product, groups, tiling, stream);
   }
-  return launch_tiled<Fp8, Promotion::kAdd>(product, tiling, stream);
+  return launch_tiled<Fp8, Promotion::kAdd>(product, groups, tiling, stream);
 }
 
 }  // namespace jaxmma::sm90

@@ -44,7 +44,8 @@ __global__ void __launch_bounds__(kGemmThreads, 1)
 }
 
 template <class Config>
-cudaError_t launch_gemm(const Product& product, Tiling tiling, cudaStream_t stream) {
+cudaError_t launch_gemm(const Product& product, const Groups& groups, Tiling tiling,
+                        cudaStream_t stream) {
   constexpr int kBytes = Config::Input::kBytes;
   const Matrices& out = product.out;
   GemmArguments arguments{
@@ -52,19 +53,19 @@ cudaError_t launch_gemm(const Product& product, Tiling tiling, cudaStream_t stre
       {},
       {},
       product,
-      Scheduler(out, tiling),
+      Scheduler(out, groups, tiling),
       int(ceil_div(int64_t(product.k) * kBytes, kStepBytes)),
       tiling.cluster,
       out.element != Element::kFloat32 && is_aligned(out.data, out.row_bytes())};
-  const int64_t tiles = arguments.scheduler.count();
+  const int64_t tiles = arguments.scheduler.most_tiles();
+  if (groups && groups.height != kTileRows * tiling.cluster) return cudaErrorInvalidConfiguration;
   if (tiles > std::numeric_limits<int>::max()) return cudaErrorInvalidConfiguration;
-  auto describe = [&](CUtensorMap* map, const Operand& operand, int box_rows) {
-    return ptx::describe_tiles(map, operand.data,
-                               {kBytes, out.batch, operand.rows, product.k, operand.row_bytes},
-                               box_rows);
+  auto describe = [&](CUtensorMap* map, const Operand& operand, int batch, int box_rows) {
+    return ptx::describe_tiles(
+        map, operand.data, {kBytes, batch, operand.rows, product.k, operand.row_bytes}, box_rows);
   };
-  JAXMMA_TRY(describe(&arguments.lhs, product.lhs, kTileRows));
-  JAXMMA_TRY(describe(&arguments.rhs, product.rhs, Config::kWidth / 2));
+  JAXMMA_TRY(describe(&arguments.lhs, product.lhs, lhs_matrices(out, groups), kTileRows));
+  JAXMMA_TRY(describe(&arguments.rhs, product.rhs, rhs_matrices(out, groups), Config::kWidth / 2));
   if (arguments.tensor_stores) {
     JAXMMA_TRY(ptx::describe_tiles(&arguments.out, out.data,
                                    {2, out.batch, out.rows, out.columns, out.row_bytes()}, 16));
@@ -77,23 +78,31 @@ cudaError_t launch_gemm(const Product& product, Tiling tiling, cudaStream_t stre
   return launch<gemm_kernel<Config>>(grid, stream, arguments);
 }
 
+template <class Input, Promotion kPromotion, bool kGrouped, int... kWidths>
+cudaError_t launch_widths(const Product& product, const Groups& groups, Tiling tiling,
+                          cudaStream_t stream) {
+  cudaError_t status = cudaErrorInvalidConfiguration;
+  auto launch_if_chosen = [&](auto width) {
+    using Config = GemmConfig<Input, decltype(width)::value, kPromotion, kGrouped>;
+    if (tiling.width == width) status = launch_gemm<Config>(product, groups, tiling, stream);
+  };
+  if (tiling.cluster == 1 || tiling.cluster == 2)
+    (launch_if_chosen(std::integral_constant<int, kWidths>{}), ...);
+  return status;
+}
+
 // The tilings that jaxmma/_src/backends/cuda/tiles.py chooses from.
 template <class Input, Promotion kPromotion>
-cudaError_t launch_tiled(const Product& product, Tiling tiling, cudaStream_t stream) {
-  if (tiling.cluster != 1 && tiling.cluster != 2) return cudaErrorInvalidConfiguration;
-  switch (tiling.width) {
-    case 64:
-      return launch_gemm<GemmConfig<Input, 64, kPromotion>>(product, tiling, stream);
-    case 128:
-      return launch_gemm<GemmConfig<Input, 128, kPromotion>>(product, tiling, stream);
-    case 192:
-      return launch_gemm<GemmConfig<Input, 192, kPromotion>>(product, tiling, stream);
-    case 256:  // With column scales, only three stages would fit.
-      if constexpr (kPromotion != Promotion::kColumnScales)
-        return launch_gemm<GemmConfig<Input, 256, kPromotion>>(product, tiling, stream);
-      [[fallthrough]];
-    default:
-      return cudaErrorInvalidConfiguration;
+cudaError_t launch_tiled(const Product& product, const Groups& groups, Tiling tiling,
+                         cudaStream_t stream) {
+  if constexpr (kPromotion == Promotion::kColumnScales) {  // At 256, only three stages would fit.
+    return (groups ? launch_widths<Input, kPromotion, true, 128, 192>
+                   : launch_widths<Input, kPromotion, false, 64, 128, 192>)(product, groups, tiling,
+                                                                            stream);
+  } else {
+    return (groups ? launch_widths<Input, kPromotion, true, 128, 256>
+                   : launch_widths<Input, kPromotion, false, 64, 128, 192, 256>)(product, groups,
+                                                                                 tiling, stream);
   }
 }
 

@@ -31,7 +31,7 @@ constexpr int kMaxSharedBytes = 227 * 1024;
 // Each consumer warp stores through two buffers of 16 rows by kStoreWidth 16-bit values.
 using StoreBuffers = uint4[2][16 * 8];
 
-template <class InputType, int kTileColumns, Promotion kPromotionKind>
+template <class InputType, int kTileColumns, Promotion kPromotionKind, bool kHasGroups>
 struct GemmConfig {
   using Input = InputType;
   using Sums = Accumulators<1, kTileColumns>;
@@ -40,6 +40,7 @@ struct GemmConfig {
   static constexpr int kPanel = kWidth > 192 ? kWidth / 2 : kWidth;
   static constexpr int kPanels = kWidth / kPanel;
   static constexpr Promotion kPromotion = kPromotionKind;
+  static constexpr bool kGrouped = kHasGroups;
   static constexpr bool kScaled = kPromotion >= Promotion::kBlockScales;
   static_assert(kWidth % kStoreWidth == 0);
 
@@ -66,12 +67,27 @@ struct GemmArguments {
   CUtensorMap out;  // If `tensor_stores`.
   Product product;
   Scheduler scheduler;
-  int steps;
+  int steps;  // Unless there are groups.
   int cluster;
   bool tensor_stores;
 };
 
+// The steps of K that a tile takes.
+template <class Config>
+struct Steps {
+  static constexpr uint32_t kLength = kStepBytes / Config::Input::kBytes;
+
+  int first;
+  int count;
+
+  __device__ __forceinline__ Steps(const GemmArguments& arguments, const Tile& tile)
+      : first(tile.first_k / kLength),
+        count(Config::kGrouped ? (tile.end_k - tile.first_k + kLength - 1) / kLength
+                               : arguments.steps) {}
+};
+
 // A block's place in the persistent grid.
+template <class Config>
 struct Worker {
   uint32_t rank;
   uint32_t first;
@@ -82,7 +98,11 @@ struct Worker {
       : rank(blockIdx.x & (arguments.cluster - 1)),
         first(blockIdx.x >> (arguments.cluster - 1)),
         stride(gridDim.x >> (arguments.cluster - 1)),
-        end(arguments.scheduler.count()) {}
+        end(arguments.scheduler.count<Config::kGrouped>()) {}
+
+  __device__ __forceinline__ Tile tile(const GemmArguments& arguments, uint32_t index) const {
+    return arguments.scheduler.tile<Config::kGrouped>(arguments.product, index, rank);
+  }
 };
 
 }  // namespace jaxmma::sm90

@@ -34,12 +34,12 @@ struct Factors {
 };
 
 __device__ __forceinline__ Factors load_factors(const Folded& folded, uint32_t rows, int batch,
-                                                uint32_t row, int k) {
-  const int64_t index = int64_t(batch) * rows + min(row, rows - 1);
+                                                uint32_t row, uint32_t end, int k) {
+  const int64_t index = int64_t(batch) * rows + min(row, end - 1);
   const RowSummary summary = folded.summaries[index];
   const float stored = folded.scales[index], sum_weight = rsqrtf(k),
               norm_weight = rsqrtf(k * sum_weight);
-  const double scale = row < rows && !isnan(stored) ? stored : 0;
+  const double scale = row < end && !isnan(stored) ? stored : 0;
   return {{scale * (summary.dropped_norm * norm_weight),
            scale * fabsf(summary.dropped_sum * sum_weight), scale * (summary.norm * norm_weight),
            scale * fabsf(summary.sum * sum_weight)}};
@@ -94,13 +94,13 @@ struct Diagonal {
   int first_row;  // Of the square that this thread's column crosses.
   T outputs[kSquare];
 
-  __device__ __forceinline__ Diagonal(const Matrices& out, Origin tile, int index)
+  __device__ __forceinline__ Diagonal(const Matrices& out, const Tile& tile, int index)
       : first_row((threadIdx.x / kSquare + index) * kSquare % kDecodeTile) {
     const uint32_t top = tile.row + first_row, column = tile.column + threadIdx.x;
     const T* source = out.row<T>(tile.batch, top) + column;
 #pragma unroll
     for (int i = 0; i < kSquare; ++i) {
-      const bool inside = top + i < uint32_t(out.rows) && column < uint32_t(out.columns);
+      const bool inside = top + i < tile.end_row && column < uint32_t(out.columns);
       outputs[i] = inside ? source[int64_t(i) * out.columns] : T(0.0f);
     }
   }
@@ -126,12 +126,13 @@ template <class T>
 __global__ void __launch_bounds__(kThreads) guard_kernel(const __grid_constant__ Fold fold) {
   __shared__ Storage shared;
   const Matrices& out = fold.product.out;
-  const Origin tile = decode_tile_origin(out, blockIdx.x);
   await_earlier_kernels();
-  const Factors lhs =
-      load_factors(fold.lhs, out.rows, tile.batch, tile.row + threadIdx.x, fold.product.k);
-  const Factors rhs =
-      load_factors(fold.rhs, out.columns, tile.batch, tile.column + threadIdx.x, fold.product.k);
+  const Tile tile = fold.tiles.tile(fold.product, blockIdx.x);
+  if (tile.row >= tile.end_row) return;
+  const Factors lhs = load_factors(fold.lhs, out.rows, tile.batch, tile.row + threadIdx.x,
+                                   tile.end_row, tile.terms);
+  const Factors rhs = load_factors(fold.rhs, out.columns, tile.group, tile.column + threadIdx.x,
+                                   out.columns, tile.terms);
   if (!__syncthreads_or(lhs.values[kDroppedNorm] + rhs.values[kDroppedNorm] > 0)) return;
 
   Diagonal<T> diagonal(out, tile, 0);
@@ -157,7 +158,7 @@ __global__ void __launch_bounds__(kThreads) guard_kernel(const __grid_constant__
 }  // namespace
 
 cudaError_t launch_guard(const Fold& fold, cudaStream_t stream) {
-  const Grid grid{decode_tile_count(fold.product.out), kThreads};
+  const Grid grid{fold.tiles.count(), kThreads};
   return with_wide_type(fold.product.out.element, [&](auto value) {
     return launch<guard_kernel<decltype(value)>>(grid, stream, fold);
   });

@@ -10,14 +10,15 @@ namespace jaxmma::sm90 {
 template <class Config, class Fill>
 __device__ __forceinline__ void produce(const GemmArguments& arguments,
                                         typename Config::Storage& shared, Fill fill) {
-  const Worker worker(arguments);
+  const Worker<Config> worker(arguments);
   ptx::RingPosition ring;
   for (uint32_t index = worker.first; index < worker.end; index += worker.stride) {
-    const Origin tile = arguments.scheduler.tile(index, worker.rank);
+    const Tile tile = worker.tile(arguments, index);
+    const Steps<Config> steps(arguments, tile);
 #pragma unroll 1
-    for (int step = 0; step < arguments.steps; ++step, ring.advance(Config::kStages)) {
+    for (int step = 0; step < steps.count; ++step, ring.advance(Config::kStages)) {
       shared.empty[ring.stage].await(ring.parity ^ 1);
-      fill(tile, step, ring.stage);
+      fill(tile, steps.first + step, ring.stage);
     }
   }
 }
@@ -27,14 +28,14 @@ template <class Config>
 __device__ __forceinline__ void produce_operands(const GemmArguments& arguments,
                                                  typename Config::Storage& shared) {
   constexpr int kHalf = Config::kWidth / 2;
-  const uint32_t own_half = Worker(arguments).rank * kHalf;
-  produce<Config>(arguments, shared, [&](Origin tile, int step, int stage) {
-    const int k = step * (kStepBytes / Config::Input::kBytes);
-    auto corner = [&](uint32_t row) { return ptx::Corner{tile.batch, int(row), k}; };
+  const uint32_t own_half = Worker<Config>(arguments).rank * kHalf;
+  produce<Config>(arguments, shared, [&](const Tile& tile, int step, int stage) {
+    const int k = step * Steps<Config>::kLength;
+    auto corner = [&](uint32_t row) { return ptx::Corner{tile.rhs_matrix, int(row), k}; };
     ptx::Barrier& full = shared.full[stage];
     uint4* rhs = shared.rhs[stage];
     full.arrive_expecting(Config::kStageBytes);
-    ptx::load_tile(shared.lhs[stage], arguments.lhs, corner(tile.row), full);
+    ptx::load_tile(shared.lhs[stage], arguments.lhs, {tile.lhs_matrix, int(tile.row), k}, full);
     if (arguments.cluster == 2) {
       ptx::load_tile_for_pair(rhs + own_half * 8, arguments.rhs, corner(tile.column + own_half),
                               full);
@@ -49,13 +50,13 @@ __device__ __forceinline__ void produce_operands(const GemmArguments& arguments,
 template <class Config>
 __device__ __forceinline__ void produce_column_scales(const GemmArguments& arguments,
                                                       typename Config::Storage& shared) {
-  produce<Config>(arguments, shared, [&](Origin tile, int step, int stage) {
+  produce<Config>(arguments, shared, [&](const Tile& tile, int step, int stage) {
 #pragma unroll 2
     for (int first = 0; first < Config::kWidth; first += 32) {
       const int column = first + threadIdx.x % 32;
       ptx::copy_async<4>(
           &shared.column_scales[stage][column],
-          row_scales(arguments.product.rhs, tile.batch, tile.column + column) + step);
+          row_scales(arguments.product.rhs, tile.rhs_matrix, tile.column + column) + step);
     }
     shared.full[stage].arrive_after_copies();
   });

@@ -9,34 +9,50 @@ namespace jaxmma::sm90 {
 constexpr int kTileRows = 128;
 
 // Clusters walk down a band of rows and then across it, so that those running at one time cover
-// a near-square patch and share operands in L2.
+// a near-square patch and share operands in L2. In a grouped product they walk the strips, as if
+// those were the rows of one matrix.
 class Scheduler {
  public:
   // The blocks of a cluster lie one above the other, and share rhs.
-  Scheduler(const Matrices& out, Tiling tiling)
-      : height_(kTileRows * tiling.cluster),
+  Scheduler(const Matrices& out, const Groups& groups, Tiling tiling)
+      : groups_(groups),
+        height_(kTileRows * tiling.cluster),
         width_(tiling.width),
-        down_(ceil_div(out.rows, height_)),
+        down_(groups ? groups.capacity : ceil_div(out.rows, height_)),
         across_(ceil_div(out.columns, width_)),
         band_(kBandRows / height_),
-        count_(int64_t(out.batch) * down_ * across_) {}
+        most_tiles_(int64_t(groups ? 1 : out.batch) * down_ * across_) {}
 
-  __host__ __device__ int64_t count() const { return count_; }
+  int64_t most_tiles() const { return most_tiles_; }
 
-  __device__ __forceinline__ Origin tile(uint32_t index, uint32_t rank) const {
-    const uint32_t batch = index / (down_ * across_), in_matrix = index - batch * down_ * across_;
+  template <bool kGrouped>
+  __device__ __forceinline__ uint32_t count() const {
+    return kGrouped ? groups_.totals->strips * across_ : most_tiles_;
+  }
+
+  template <bool kGrouped>
+  __device__ __forceinline__ Tile tile(const Product& product, uint32_t index,
+                                       uint32_t rank) const {
+    const uint32_t down = kGrouped ? groups_.totals->strips : down_;
+    const uint32_t batch = kGrouped ? 0 : index / (down * across_),
+                   in_matrix = index - batch * down * across_;
     const uint32_t top = in_matrix / (band_ * across_) * band_, in_band = in_matrix - top * across_;
-    const uint32_t band_height = min(band_, down_ - top), column = in_band / band_height;
-    return {int(batch), (top + in_band - column * band_height) * height_ + rank * kTileRows,
-            column * width_};
+    const uint32_t band_height = min(band_, down - top), column = in_band / band_height,
+                   row = top + in_band - column * band_height;
+    if constexpr (kGrouped) {
+      return Tile::in_strip(product, groups_.contracted, groups_.strips[row], rank * kTileRows,
+                            column * width_);
+    }
+    return Tile::dense(product, {int(batch), row * height_ + rank * kTileRows, column * width_});
   }
 
  private:
   static constexpr uint32_t kBandRows = 2048;
 
+  Groups groups_;
   uint32_t height_, width_;        // A cluster's outputs.
   uint32_t down_, across_, band_;  // In clusters.
-  int64_t count_;
+  int64_t most_tiles_;
 };
 
 }  // namespace jaxmma::sm90

@@ -41,17 +41,20 @@ class StepScales {
   };
 
   // Returns step 0, and loads the period from step 1.
-  __device__ __forceinline__ Step start(const GemmArguments& arguments, Origin origin) {
+  __device__ __forceinline__ Step start(const GemmArguments& arguments, const Tile& origin,
+                                        Steps<Config> steps) {
     const Operand &lhs = arguments.product.lhs, &rhs = arguments.product.rhs;
     has_lhs_ = lhs.scales, has_rhs_ = rhs.scales;
     Step first;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      sources_[i] = i < 2 ? row_scales(lhs, origin.batch, origin.row + Config::Sums::row(0, 2 * i))
-                          : row_scales(rhs, origin.batch, origin.column + (i - 2) * kGroupWidth);
+      sources_[i] =
+          i < 2 ? row_scales(lhs, origin.lhs_matrix, origin.row + Config::Sums::row(0, 2 * i))
+                : row_scales(rhs, origin.rhs_matrix, origin.column + (i - 2) * kGroupWidth);
+      if (i < 2 ? has_lhs_ : has_rhs_) sources_[i] += steps.first;
       first.scales[i] = ptx::load_with_prefetch(sources_[i]);
     }
-    load(1, arguments.steps);
+    load(1, steps.count);
     return first;
   }
 

@@ -25,6 +25,7 @@ struct Arguments {
   uint32_t width;   // The tokens in a block.
   uint32_t row_blocks;
   uint32_t token_blocks;
+  const Strip* strips;  // If there are groups. They are then the blocks of tokens.
 };
 
 // A thread writes 16 bytes: one pair from each of a slab's four runs.
@@ -39,15 +40,21 @@ __global__ void __launch_bounds__(kArrangeThreads)
                  batch = block / arguments.token_blocks;
   const uint32_t pair = threadIdx.x % kPairs,
                  local = blockIdx.x % parts * kTokens + threadIdx.x / kPairs;
-  const uint32_t token = (block - batch * arguments.token_blocks) * arguments.width + local;
-  const T* row = reinterpret_cast<const T*>(activations.row(batch, activations.clamp(token)));
+  uint32_t token = (block - batch * arguments.token_blocks) * arguments.width + local,
+           end = activations.rows;
   await_earlier_kernels();
+  if (arguments.strips) {
+    const Strip strip = arguments.strips[block];
+    if (strip.size == 0) return;
+    token = strip.row + local, end = strip.first + strip.size;
+  }
+  const T* row = reinterpret_cast<const T*>(activations.row(batch, activations.clamp(token)));
   float values[8];
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
     const uint32_t column =
         (tile - block * slabs) * kSlab + i / 2 * kRun + first_of_pair(pair) + i % 2 * kPairDistance;
-    values[i] = column < k && token < uint32_t(activations.rows) ? float(row[column]) : 0;
+    values[i] = column < k && token < end ? float(row[column]) : 0;
   }
   arguments.arranged[(2 * int64_t(tile) + pair / 8) * arguments.width * 8 +
                      ptx::swizzled(local, pair % 8)] = pack_vector<bfloat16>(values);
@@ -84,7 +91,7 @@ class ActivationRing {
   __device__ __forceinline__ ActivationRing(const Arguments& arguments, const Share& share,
                                             typename C::Storage& shared)
       : shared_(shared), unrequested_(2 / C::kHalves * (share.end_slab - share.first_slab)) {
-    const int64_t block = int64_t(share.batch) * arguments.token_blocks + share.token_block;
+    const int64_t block = share.token_block;
     source_ = arguments.arranged +
               2 * (block * ceil_div(arguments.product.k, kSlab) + share.first_slab) * C::kWidth * 8;
   }
@@ -131,7 +138,13 @@ __global__ void __launch_bounds__(kThreads, C::kBlocks)
   using Format = typename C::Format;
   auto& shared = shared_storage<typename C::Storage>();
   const WeightProduct& product = arguments.product;
-  const Share share(product, arguments.row_blocks, arguments.token_blocks);
+  // The pre-pass let this kernel start only once all before it had finished, so the strips and the
+  // weights can be read while it still runs.
+  const Share share =
+      arguments.strips
+          ? Share::grouped(product, arguments.row_blocks, arguments.strips)
+          : Share::dense(product, arguments.row_blocks, arguments.token_blocks, C::kWidth);
+  if (share.end_token == 0) return await_earlier_kernels();
   const int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0), top = warp * kSlabRows;
   if (threadIdx.x < C::kStages) {
     shared.full[threadIdx.x].initialize(1);
@@ -139,9 +152,7 @@ __global__ void __launch_bounds__(kThreads, C::kBlocks)
     ptx::publish_to_async_units();
   }
 
-  // The pre-pass let this kernel start only once all before it had finished, so the weights can be
-  // read while it still runs.
-  SlabReader<Format> weights(product.weights, share.batch, share.row_block * kRows + top, 1,
+  SlabReader<Format> weights(product.weights, share.group, share.row_block * kRows + top, 1,
                              share.first_slab);
   auto request = [&](StoredSlab<Format>& target) {
     if (weights.slab() < share.end_slab) weights.request(target, 0);
@@ -194,7 +205,7 @@ __global__ void __launch_bounds__(kThreads, C::kBlocks)
   with_wide_type(product.out.element, [&](auto value) {
     const RowPairWriter<decltype(value)> writer(
         product, share, share.row_block * kRows + top + threadIdx.x % 32 / 4 * 2);
-    writer.template store_all<C::kWidth>(share.token_block * C::kWidth + threadIdx.x % 4 * 2, sums,
+    writer.template store_all<C::kWidth>(share.first_token + threadIdx.x % 4 * 2, sums,
                                          Format::kSumFactor);
   });
 }
@@ -214,11 +225,15 @@ cudaError_t launch_configured(const Arguments& arguments, cudaStream_t stream) {
 
 }  // namespace
 
-cudaError_t launch_weight_only(const WeightProduct& product, int width, void* workspace,
-                               cudaStream_t stream) {
-  const Arguments arguments{product, static_cast<uint4*>(workspace), uint32_t(width),
-                            uint32_t(ceil_div(product.weights.rows, kRows)),
-                            uint32_t(ceil_div(product.activations.rows, width))};
+cudaError_t launch_weight_only(const WeightProduct& product, const Groups& groups, int width,
+                               void* workspace, cudaStream_t stream) {
+  const Arguments arguments{
+      product,
+      static_cast<uint4*>(workspace),
+      uint32_t(width),
+      uint32_t(ceil_div(product.weights.rows, kRows)),
+      uint32_t(groups ? groups.capacity : ceil_div(product.activations.rows, width)),
+      groups.strips};
   const int64_t vectors =
       product.batch * ceil_div(product.k, kSlab) * arguments.token_blocks * width * (kSlab / 8);
   JAXMMA_TRY(with_wide_type(product.activations.encoding.element, [&](auto value) {

@@ -6,25 +6,55 @@
 
 namespace jaxmma {
 
-// Blocks are numbered by [split, batch, block of rows, block of tokens], so that those that read
-// the same weights run together.
 struct Share {
   int matrix;  // Of the output, which has one for each split and batch.
-  int batch;
+  int batch;   // Of the activations.
+  int group;   // The weights' matrix.
   uint32_t row_block;
-  uint32_t token_block;
+  uint32_t token_block;  // Counted through the batch.
+  uint32_t first_token;
+  int end_token;  // Of the matrix or the group. It is zero in a spare block.
   int first_slab;
   int end_slab;
 
-  __device__ Share(const WeightProduct& product, uint32_t row_blocks, uint32_t token_blocks) {
+  // Blocks are numbered by [split, batch, block of rows, block of tokens], so that those that read
+  // the same weights run together.
+  __device__ __forceinline__ static Share dense(const WeightProduct& product, uint32_t row_blocks,
+                                                uint32_t token_blocks, uint32_t width) {
     uint32_t rest = blockIdx.x;
-    token_block = split_off(rest, token_blocks);
-    row_block = split_off(rest, row_blocks);
-    matrix = rest;
-    batch = split_off(rest, product.batch);
+    const uint32_t token_block = split_off(rest, token_blocks),
+                   row_block = split_off(rest, row_blocks);
+    const int matrix = rest, batch = split_off(rest, product.batch);
     const uint32_t slabs = ceil_div(product.k, kSlab);
-    first_slab = rest == 0 ? 0 : rest * slabs / product.splits;
-    end_slab = int(rest) + 1 == product.splits ? slabs : (rest + 1) * slabs / product.splits;
+    const int first_slab = rest == 0 ? 0 : rest * slabs / product.splits;
+    const int end_slab =
+        int(rest) + 1 == product.splits ? slabs : (rest + 1) * slabs / product.splits;
+    return {matrix,
+            batch,
+            batch,
+            row_block,
+            batch * token_blocks + token_block,
+            token_block * width,
+            product.activations.rows,
+            first_slab,
+            end_slab};
+  }
+
+  // Blocks are numbered by [strip, block of rows], so that the spare ones come last.
+  __device__ __forceinline__ static Share grouped(const WeightProduct& product, uint32_t row_blocks,
+                                                  const Strip* strips) {
+    uint32_t index = blockIdx.x;
+    const uint32_t row_block = split_off(index, row_blocks);
+    const Strip strip = strips[index];
+    return {0,
+            0,
+            strip.group,
+            row_block,
+            index,
+            strip.row,
+            int(strip.first + strip.size),
+            0,
+            int(ceil_div(product.k, kSlab))};
   }
 
  private:
@@ -44,17 +74,18 @@ class RowPairWriter {
                                            uint32_t row)
       : product_(product),
         batch_(share.batch),
+        end_token_(share.end_token),
         rows_(product.weights.rows - int(row)),
         row_stride_(product.weights_first ? product.out.columns : 1),
         token_stride_(product.weights_first ? 1 : product.out.columns),
         target_(product.out.row<T>(share.matrix, 0) + int64_t(row) * row_stride_),
         adjacent_(!product.weights_first &&
                   is_aligned(product.out.data, token_stride_ * sizeof(T), 2 * sizeof(T))),
-        scales_{product.weights.outer_scale(batch_, product.weights.clamp(row)),
-                product.weights.outer_scale(batch_, product.weights.clamp(row + 1))} {}
+        scales_{product.weights.outer_scale(share.group, product.weights.clamp(row)),
+                product.weights.outer_scale(share.group, product.weights.clamp(row + 1))} {}
 
   __device__ __forceinline__ void store(uint32_t token, float first, float second) const {
-    if (rows_ <= 0 || token >= uint32_t(product_.activations.rows)) return;
+    if (rows_ <= 0 || token >= uint32_t(end_token_)) return;
     const float token_scale = product_.activations.outer_scale(batch_, token);
     first = scaled(first, scales_[0], token_scale);
     second = scaled(second, scales_[1], token_scale);
@@ -68,7 +99,7 @@ class RowPairWriter {
   template <int kWidth>
   __device__ __forceinline__ void store_all(uint32_t token, const float (&sums)[kWidth / 2],
                                             float factor) const {
-    const int tokens = rows_ > 0 ? product_.activations.rows - int(token) : 0;
+    const int tokens = rows_ > 0 ? end_token_ - int(token) : 0;
     if (adjacent_ && !product_.activations.outer) {
       T* target = target_ + int64_t(token) * token_stride_;
 #pragma unroll
@@ -93,7 +124,7 @@ class RowPairWriter {
   }
 
   const WeightProduct& product_;
-  const int batch_, rows_, row_stride_, token_stride_;
+  const int batch_, end_token_, rows_, row_stride_, token_stride_;
   T* const target_;
   const bool adjacent_;
   const float scales_[2];

@@ -52,9 +52,13 @@ class Product:
     @property
     def shape(self) -> tuple[int, int, int]:
         batch, m, _ = self.lhs.shape
-        if self.groups is not None and self.groups.contracted:
+        if self.groups is not None and self.contracts_groups:
             batch = self.groups.count
         return batch, m, self.rhs.shape[1]
+
+    @property
+    def contracts_groups(self) -> bool:
+        return self.groups is not None and self.groups.contracted
 
     @property
     def k(self) -> int:

@@ -9,8 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmma._src import codecs
-from jaxmma._src.backends.calls import call_product
-from jaxmma._src.backends.cuda import availability, tiles
+from jaxmma._src.backends.cuda import availability, products, tiles
 from jaxmma._src.backends.kernel import Kernel, Result, Variant
 from jaxmma._src.backends.problem import LONGEST_UNPROMOTED_K, Product, Tolerance
 from jaxmma._src.backends.target import Target
@@ -18,7 +17,7 @@ from jaxmma._src.formats import ScaleType, ceil_div
 from jaxmma._src.operand import Operand
 
 _CHUNK = 16  # Kernels read rows in chunks of this many elements.
-_RESCUE_TILE = 128
+_DECODE_TILE = 128
 _NOT_HIGHEST = "FP8 tensor cores keep about 13 bits, too few for precision='highest'"
 
 
@@ -51,8 +50,17 @@ def require(product: Product, accepts: Callable[[Operand], bool], wanted: str) -
     return None
 
 
-def _tile_attribute(variant: Variant) -> dict[str, Any]:
-    return dict(zip(tiles.Tile._fields, map(np.int32, variant), strict=True))
+def _call_tiled(
+    handler: str,
+    product: Product,
+    variant: Variant,
+    workspace: Sequence[jax.ShapeDtypeStruct] = (),
+    **attributes: Any,
+) -> Sequence[jax.Array]:
+    tile = dict(zip(tiles.Tile._fields, map(np.int32, variant), strict=True))
+    return products.call(
+        handler, product, tiles.Tile(*variant).height, workspace, tile=tile, **attributes
+    )
 
 
 def _hopper_gemm(
@@ -61,7 +69,7 @@ def _hopper_gemm(
     run: Callable[[Product, Variant], Result],
     refusal: Callable[[Product], str | None],
     element_bytes: int,
-    variants: Callable[[Product], Sequence[tiles.Tile]] = lambda product: tiles.TILES,
+    variants: Callable[[Product], Sequence[tiles.Tile]] = tiles.available,
 ) -> Kernel:
     return Kernel(
         name,
@@ -71,8 +79,9 @@ def _hopper_gemm(
         refusal=refusal,
         variants=variants,
         choose=lambda product, target: tiles.choose(
-            variants(product), product.shape, product.k * element_bytes, target.cores
+            variants(product), product, element_bytes, target.cores
         ),
+        grouped=True,
     )
 
 
@@ -89,11 +98,11 @@ def _fp8_refusal(product: Product) -> str | None:
 
 def _fp8_tiles(product: Product) -> Sequence[tiles.Tile]:
     per_column = product.rhs.scales is not None and product.rhs.block[1] == 1
-    return tiles.TILES_WITH_COLUMN_SCALES if per_column else tiles.TILES
+    return tiles.available(product, column_scales=per_column)
 
 
 def _run_fp8(product: Product, variant: Variant) -> Result:
-    return Result(call_product("sm90_fp8", prepare(product), tile=_tile_attribute(variant))[0])
+    return Result(_call_tiled("sm90_fp8", prepare(product), variant)[0])
 
 
 def _fold_refusal(product: Product) -> str | None:
@@ -106,17 +115,32 @@ def _fold_refusal(product: Product) -> str | None:
 
 def _run_fold(product: Product, variant: Variant) -> Result:
     batch, m, n = product.shape
-    count = batch * ceil_div(m, _RESCUE_TILE) * ceil_div(n, _RESCUE_TILE)
-    rows = batch * (m + n)
+    groups, height = product.groups, _DECODE_TILE
+    if groups is not None:
+        height = tiles.Tile(*variant).height
+    down = products.most_strips(product, height) * (height // _DECODE_TILE)
+    across = ceil_div(n, _DECODE_TILE)
+    rows = batch * m + (batch if groups is None else groups.count) * n
     workspace = [
-        jax.ShapeDtypeStruct((batch, m, _chunked(product.k)), jnp.uint8),
-        jax.ShapeDtypeStruct((batch, n, _chunked(product.k)), jnp.uint8),
+        *(
+            jax.ShapeDtypeStruct((*operand.shape[:2], _chunked(product.k)), jnp.uint8)
+            for operand in product.operands
+        ),
         jax.ShapeDtypeStruct((rows * 5,), jnp.float32),  # Each row's summary, then its scale.
-        jax.ShapeDtypeStruct((1 + count,), jnp.int32),  # A count, then the flagged tiles.
+        jax.ShapeDtypeStruct((1 + down * across,), jnp.int32),  # A count, then the flagged tiles.
     ]
-    tile = _tile_attribute(variant)
-    out, *_, flagged = call_product("sm90_mx_fold", prepare(product), workspace, tile=tile)
-    return Result(out, jnp.stack([jnp.int32(count), flagged[0]]))
+    out, *_, flagged = _call_tiled("sm90_mx_fold", prepare(product), variant, workspace)
+    return Result(out, jnp.stack([_rows_of_tiles(product) * across, flagged[0]]))
+
+
+def _rows_of_tiles(product: Product) -> jax.Array:
+    """How many rows of decode tiles the output has."""
+    if product.groups is None:
+        return jnp.int32(products.most_strips(product, _DECODE_TILE))
+    rows = product.groups.bounds()[1]
+    if product.contracts_groups:
+        rows = jnp.where(rows > 0, product.shape[1], 0)
+    return jnp.sum(-(-rows // _DECODE_TILE), dtype=jnp.int32)
 
 
 def _promotes(product: Product) -> bool:
@@ -131,19 +155,19 @@ def _run_bfloat16(product: Product, variant: Variant) -> Result:
         )
         for operand in product.operands
     ]
-    tile = _tile_attribute(variant)
-    results = call_product("sm90_bf16", product, workspace, tile=tile, promote=_promotes(product))
-    return Result(results[0])
+    return Result(
+        _call_tiled("sm90_bf16", product, variant, workspace, promote=_promotes(product))[0]
+    )
 
 
 def _decoding_kernel(
     name: str, instruction: str, unavailable: Callable[[Target], str | None]
 ) -> Kernel:
     def run(product: Product, variant: Variant) -> Result:
-        return Result(call_product(name, prepare(product))[0])
+        return Result(products.call(name, prepare(product), _DECODE_TILE)[0])
 
     summary = f"decodes tiles to bfloat16 in shared memory, and multiplies them with {instruction}"
-    return Kernel(name, summary, unavailable, run)
+    return Kernel(name, summary, unavailable, run, grouped=True)
 
 
 SM90_FP8 = _hopper_gemm(

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from jaxmma._src.backends.cuda import products
+from jaxmma._src.backends.problem import Product
 from jaxmma._src.formats import ceil_div
 
 _ROWS = 128
@@ -14,9 +16,19 @@ class Tile(NamedTuple):
     width: int
     cluster: int
 
+    @property
+    def height(self) -> int:
+        return _ROWS * self.cluster
 
-TILES = tuple(Tile(width, cluster) for width in (256, 192, 128, 64) for cluster in (2, 1))
-TILES_WITH_COLUMN_SCALES = tuple(tile for tile in TILES if tile.width < 256)
+
+def available(product: Product, column_scales: bool = False) -> list[Tile]:
+    """The tiles that are compiled for a product."""
+    if product.groups is None:
+        widths: Sequence[int] = (192, 128, 64) if column_scales else (256, 192, 128, 64)
+    else:
+        widths = (192 if column_scales else 256, 128)
+    return [Tile(width, cluster) for width in widths for cluster in (2, 1)]
+
 
 # Clock cycles of one multiprocessor. A step is 128 bytes of K.
 _OUTPUTS_PER_CYCLE = 32  # The tensor cores, in one step.
@@ -26,9 +38,8 @@ _STORED_OUTPUTS_PER_CYCLE = 20
 _TILE_OVERHEAD = 500
 
 
-def _cycles(tile: Tile, shape: tuple[int, int, int], steps: int, cores: int) -> float:
-    batch, m, n = shape
-    clusters = batch * ceil_div(m, _ROWS * tile.cluster) * ceil_div(n, tile.width)
+def _cycles(tile: Tile, product: Product, steps: int, cores: int) -> float:
+    clusters = products.likely_strips(product, tile.height) * ceil_div(product.shape[2], tile.width)
     waves = ceil_div(clusters, max(cores // tile.cluster, 1))
     outputs = _ROWS * tile.width
     loaded = 128 * (_ROWS + tile.width / tile.cluster)
@@ -36,6 +47,7 @@ def _cycles(tile: Tile, shape: tuple[int, int, int], steps: int, cores: int) -> 
     return waves * (steps * step + outputs / _STORED_OUTPUTS_PER_CYCLE + _TILE_OVERHEAD)
 
 
-def choose(tiles: Sequence[Tile], shape: tuple[int, int, int], row_bytes: int, cores: int) -> Tile:
+def choose(tiles: Sequence[Tile], product: Product, element_bytes: int, cores: int) -> Tile:
     """The tile with the least estimated time; the earlier one on a tie."""
-    return min(tiles, key=lambda tile: _cycles(tile, shape, ceil_div(row_bytes, 128), cores))
+    steps = ceil_div(products.likely_k(product) * element_bytes, 128)
+    return min(tiles, key=lambda tile: _cycles(tile, product, steps, cores))

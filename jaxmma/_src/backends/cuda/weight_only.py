@@ -11,8 +11,7 @@ import numpy as np
 from jax import lax
 
 from jaxmma._src import codecs
-from jaxmma._src.backends import calls
-from jaxmma._src.backends.cuda import availability
+from jaxmma._src.backends.cuda import availability, products
 from jaxmma._src.backends.kernel import Kernel, Result, Variant
 from jaxmma._src.backends.native_quantize import decode
 from jaxmma._src.backends.problem import LONGEST_UNPROMOTED_K, Product, Tolerance
@@ -22,6 +21,8 @@ from jaxmma._src.operand import Operand
 
 _SLAB = 128
 _LONGEST_K = 2**20
+_FEW_TOKENS_STRIP = 16
+_TEAM_WARPS = (1, 2, 4, 8)
 _WIDTHS = (16, 32, 64, 128, 256)
 
 # The most tokens for which each kernel is the fastest.
@@ -48,15 +49,19 @@ class _Roles(NamedTuple):
 
 
 def _roles(product: Product) -> _Roles:
-    """The weights are the quantized operand or, of two, the larger."""
+    """The weights are the quantized operand or, of two, the larger. With groups, they are rhs."""
     _, m, n = product.shape
-    if product.rhs.is_plain or (not product.lhs.is_plain and m > n):
+    if product.groups is None and (product.rhs.is_plain or (not product.lhs.is_plain and m > n)):
         return _Roles(product.rhs, product.lhs, True)
     return _Roles(product.lhs, product.rhs, False)
 
 
 def _refusal(product: Product) -> str | None:
-    weights = _roles(product).weights
+    activations, weights, _ = _roles(product)
+    if product.contracts_groups:
+        return "needs groups of tokens, not of K"
+    if product.groups is not None and not product.fits_bfloat16(activations):
+        return f"would round the groups' tokens, {activations.describe()}, to bfloat16"
     if weights.scales is None:
         known = weights.element is Element.E4M3
     else:
@@ -117,7 +122,7 @@ def _multiply(
     dtype = product.dtype if splits == len(terms) == 1 else np.dtype(np.float32)
     lhs, rhs = (weights, activations) if roles.weights_first else (activations, weights)
     out = call(
-        Product(lhs, rhs, product.tolerance, dtype),
+        Product(lhs, rhs, product.tolerance, dtype, product.groups),
         splits=np.int32(splits),
         weights_first=roles.weights_first,
     )[0]
@@ -131,12 +136,14 @@ def _term_count(product: Product) -> int:
 
 
 def _split_counts(product: Product, fewest: int = 1) -> list[int]:
-    slabs = ceil_div(product.k, _SLAB)
+    slabs = ceil_div(product.k, _SLAB) if product.groups is None else 1
     return [fewest, *(n for n in (2, 3, 4, 6, 8, 16, 32, 64) if fewest < n <= slabs)]
 
 
 def _too_many(product: Product, limit: int) -> str | None:
     tokens = _roles(product).tokens
+    if product.groups is not None:
+        tokens = ceil_div(tokens, product.groups.count)
     return f"is for up to {limit} tokens, not {tokens}" if tokens > limit else None
 
 
@@ -163,11 +170,35 @@ def _few_tokens_cost(product: Product, splits: int, cores: int) -> float:
     )
 
 
-def _run_few_tokens(product: Product, variant: Variant) -> Result:
-    def call(product: Product, **attributes: Any) -> Sequence[jax.Array]:
-        return calls.call_product("sm80_weight_only", product, copies=variant[0], **attributes)
+def _team_cost(product: Product, warps: int, cores: int) -> float:
+    """In turns of one slab. A multiprocessor holds 16 warps, and a block costs a turn to start."""
+    blocks = products.likely_strips(product, _FEW_TOKENS_STRIP) * ceil_div(product.shape[2], 64)
+    waves = blocks * warps / (16 * cores) + 0.5
+    return max(waves, 1) * (ceil_div(product.k, _SLAB * warps) + 1)
 
-    return _multiply(product, variant[0], sixteen_bits=True, call=call)
+
+def _few_tokens_variants(product: Product) -> list[Variant]:
+    """The number of splits of K or, with groups, of the warps that split it within a block."""
+    return [(n,) for n in (_split_counts(product)[:3] if product.groups is None else _TEAM_WARPS)]
+
+
+def _choose_few_tokens(product: Product, target: Target) -> Variant:
+    if product.groups is not None:
+        return (min(_TEAM_WARPS, key=lambda n: _team_cost(product, n, target.cores)),)
+    return (min(_split_counts(product), key=lambda n: _few_tokens_cost(product, n, target.cores)),)
+
+
+def _run_few_tokens(product: Product, variant: Variant) -> Result:
+    splits, team = (
+        (variant[0], {}) if product.groups is None else (1, {"warps": np.int32(*variant)})
+    )
+
+    def call(product: Product, **attributes: Any) -> Sequence[jax.Array]:
+        return products.call(
+            "sm80_weight_only", product, _FEW_TOKENS_STRIP, (), splits, **team, **attributes
+        )
+
+    return _multiply(product, splits, sixteen_bits=True, call=call)
 
 
 SM80_WEIGHT_ONLY = Kernel(
@@ -179,16 +210,17 @@ SM80_WEIGHT_ONLY = Kernel(
     slower=lambda product, target: _too_many(
         product, _FEW_TOKENS_ON_HOPPER if target.capability == 90 else _FEW_TOKENS
     ),
-    variants=lambda product: [(splits,) for splits in _split_counts(product)[:3]],
-    choose=lambda product, target: (
-        min(_split_counts(product), key=lambda n: _few_tokens_cost(product, n, target.cores)),
-    ),
+    variants=_few_tokens_variants,
+    choose=_choose_few_tokens,
+    grouped=True,
 )
 
 
 def _many_tokens_refusal(product: Product) -> str | None:
     if product.tolerance is Tolerance.HIGHEST:
         return "keeps its sums on the tensor cores, too long for precision='highest'"
+    if product.groups is not None and _fewest_splits(product) > 1:
+        return f"needs K up to {LONGEST_UNPROMOTED_K} with groups"
     weights = _roles(product).weights
     if not product.fits_bfloat16(weights):
         return f"would round the weights, {weights.describe()}, to bfloat16"
@@ -214,6 +246,8 @@ def _many_tokens_cost(product: Product, variant: Variant, cores: int) -> float:
     width, splits = variant
     roles = _roles(product)
     token_blocks = ceil_div(roles.tokens * _term_count(product), width)
+    if product.groups is not None:
+        token_blocks = products.likely_strips(product, width)
     blocks = product.shape[0] * token_blocks * ceil_div(roles.rows, 128) * splits
     slab = 0.37 + 0.0034 * width
     block = ceil_div(product.k, _SLAB * splits) * slab + 1 + 0.008 * width
@@ -231,11 +265,15 @@ def _run_many_tokens(product: Product, variant: Variant) -> Result:
 
     def call(product: Product, **attributes: Any) -> Sequence[jax.Array]:
         batch, tokens, _ = (product.rhs if attributes["weights_first"] else product.lhs).shape
-        shape = (batch, tokens + -tokens % width, product.k + -product.k % _SLAB)
+        blocks = (
+            ceil_div(tokens, width) if product.groups is None else product.groups.capacity(width)
+        )
+        shape = (batch, blocks * width, product.k + -product.k % _SLAB)
         arranged = jax.ShapeDtypeStruct(shape, jnp.bfloat16)
-        return calls.call_product(
+        return products.call(
             "sm90_weight_only",
             product,
+            width,
             [arranged],
             copies=splits,
             width=np.int32(width),
@@ -257,4 +295,5 @@ SM90_WEIGHT_ONLY = Kernel(
         *((_WIDTHS[2], n) for n in _split_counts(product, _fewest_splits(product))[1:3]),
     ],
     choose=_choose_many_tokens,
+    grouped=True,
 )

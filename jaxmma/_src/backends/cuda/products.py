@@ -1,0 +1,69 @@
+"""Calls a product handler or its grouped twin. `ffi/cuda/product_call.h` reads the other end."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmma._src.backends import calls
+from jaxmma._src.backends.problem import Product
+from jaxmma._src.formats import ceil_div
+from jaxmma._src.groups import Groups
+
+
+def most_strips(product: Product, height: int) -> int:
+    """How many strips of this height can cover the output's rows, through the batch."""
+    groups, (batch, m, _) = product.groups, product.shape
+    if groups is not None and not groups.contracted:
+        return groups.capacity(height)
+    return (batch if groups is None else min(batch, groups.rows)) * ceil_div(m, height)
+
+
+def likely_strips(product: Product, height: int) -> int:
+    """The same for typical sizes, which leave half of each group's last strip empty."""
+    groups = product.groups
+    if groups is None or groups.contracted:
+        return most_strips(product, height)
+    busy = min(groups.count, groups.rows)
+    return max(busy, ceil_div(groups.rows + busy * (height // 2), height))
+
+
+def likely_k(product: Product) -> int:
+    return ceil_div(product.k, product.shape[0] if product.contracts_groups else 1)
+
+
+def table_type(groups: Groups, strips: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct((1 + groups.count + strips, 4), jnp.int32)
+
+
+def call(
+    handler: str,
+    product: Product,
+    height: int,
+    workspace: Sequence[jax.ShapeDtypeStruct] = (),
+    copies: int = 1,
+    **attributes: Any,
+) -> Sequence[jax.Array]:
+    """As `calls.call_product`. Groups are cut into strips of `height` rows."""
+    groups = product.groups
+    if groups is None:
+        return calls.call_product(handler, product, workspace, copies, **attributes)
+    table = table_type(groups, most_strips(product, height))
+    results = [jax.ShapeDtypeStruct(product.shape, product.dtype), table, *workspace]
+    out, _, *rest = jax.ffi.ffi_call(f"jaxmma_{handler}_grouped", results)(
+        *calls.buffers(product.lhs),
+        *calls.buffers(product.rhs),
+        groups.sizes,
+        lhs=calls.operand_encoding(product.lhs),
+        rhs=calls.operand_encoding(product.rhs),
+        k=np.int64(product.k),
+        groups={
+            "rows": np.int32(groups.rows),
+            "height": np.int32(height),
+            "contracted": groups.contracted,
+        },
+        **attributes,
+    )
+    return [out, *rest]

@@ -1,0 +1,55 @@
+"""Quantizes each group of a training tensor's rows, along both axes from one read."""
+
+from collections.abc import Mapping, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmma._src import formats
+from jaxmma._src.backends import calls
+from jaxmma._src.backends.cuda.products import table_type
+from jaxmma._src.backends.problem import Orientation
+from jaxmma._src.groups import ALIGNMENT, Groups
+from jaxmma._src.hadamard import SIGNS, Hadamard
+
+
+def quantize(
+    x: jax.Array,
+    groups: Groups,
+    seeds: Mapping[int, jax.Array],
+    orientations: Sequence[Orientation],
+) -> list[jax.Array]:
+    """For each orientation of [1, rows, columns]: data, scales and, for NVFP4, the outer scale."""
+    how = orientations[0].how
+    format, has_outer = how.format, formats.has_tensor_scale(how.format)
+    wanted = {each.how.axis: each for each in orientations}
+    types = [table_type(groups, groups.capacity(ALIGNMENT))]
+    for axis in (-1, -2):
+        shape = groups.oriented_shape(x.shape[2], axis) if axis in wanted else (0, 0, 0)
+        types += [
+            jax.ShapeDtypeStruct(formats.data_shape(format, shape), jnp.uint8),
+            jax.ShapeDtypeStruct(formats.scales_shape(format, shape), format.scale.storage),
+            jax.ShapeDtypeStruct((groups.count * has_outer,), jnp.float32),
+            jax.ShapeDtypeStruct((groups.count * has_outer,), jnp.uint32),
+        ]
+    size, divisor = (wanted[-2].hadamard if -2 in wanted else None) or Hadamard(1, 1)
+    _, *results = jax.ffi.ffi_call("jaxmma_quantize_groups", types)(
+        x.astype(jnp.float32) if x.dtype == jnp.float16 else x,
+        groups.sizes,
+        *(calls.or_empty(seeds.get(axis)).reshape(-1) for axis in (-1, -2)),
+        format=calls.encoding(format.element, format.scale, format.block),
+        floor_scales=how.floor_scales,
+        column_hadamard={
+            "size": np.int32(size),
+            "divisor": np.int32(divisor),
+            "signs": np.uint32(SIGNS),
+        },
+    )
+    leaves = []
+    for axis in wanted:
+        data, scales, tensor_scales, _ = results[:4] if axis == -1 else results[4:]
+        leaves += [data, scales]
+        if has_outer:
+            leaves.append(groups.outer(tensor_scales.reshape(-1, 1, 1), axis))
+    return leaves

@@ -1,0 +1,1 @@
+"""The primitives behind `ragged_scaled_dot`."""

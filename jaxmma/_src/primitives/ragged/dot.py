@@ -1,0 +1,143 @@
+"""The primitive for a grouped product. Its arguments are two `Operand`s and their `Groups`."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.interpreters import ad, batching
+
+from jaxmma._src.backends import plan, strip_loop
+from jaxmma._src.backends.cuda import availability
+from jaxmma._src.backends.problem import Product, Tolerance
+from jaxmma._src.backends.target import Target
+from jaxmma._src.groups import ALIGNMENT, Groups
+from jaxmma._src.hooks import Pin
+from jaxmma._src.operand import Operand
+from jaxmma._src.primitives import dot, rules
+from jaxmma._src.primitives.ragged import mapping
+from jaxmma._src.primitives.turn import turned
+
+
+def multiply(product: Product, implementation: str | Pin | None) -> Sequence[jax.Array]:
+    """Returns the product, and the MX fold's [tiles, rescued]."""
+    leaves, tree = jax.tree.flatten((*product.operands, product.groups))
+    results: Sequence[jax.Array] = ragged_dot_p.bind(
+        *leaves,
+        tree=tree,
+        tolerance=product.tolerance,
+        dtype=product.dtype,
+        implementation=implementation,
+    )
+    return results
+
+
+def spread_columns(operand: Operand, groups: Groups) -> Operand:
+    """[1, rows, columns] -> plain [1, columns, spread rows], for a product that contracts them."""
+    values = operand.data if operand.is_plain else operand.block_values()
+    values = values if operand.outer is None else values * operand.outer
+    return Operand(groups.spread(values[0]).T[None])
+
+
+def spread_values(operand: Operand, groups: Groups) -> jax.Array:
+    """The float32 [1, spread rows, columns] that an operand in that layout stands for."""
+    values = operand.block_values()[0].T
+    if operand.outer is not None:
+        values *= jnp.repeat(operand.outer[groups.strips(ALIGNMENT).group, :, 0], ALIGNMENT, 0)
+    return values[None]
+
+
+def _product(
+    leaves: Sequence[Any], *, tree: Any, tolerance: Tolerance, dtype: np.dtype[Any], **_: Any
+) -> Product:
+    lhs, rhs, groups = tree.unflatten(leaves)
+    return Product(lhs, rhs, tolerance, dtype, groups)
+
+
+def _types(*leaves: Any, **params: Any) -> list[Any]:
+    product = _product(leaves, **params)
+    return dot.result_types(product.shape, product.dtype)
+
+
+def _lower(target: Target, *leaves: jax.Array, **params: Any) -> list[jax.Array]:
+    product, implementation = _product(leaves, **params), params["implementation"]
+    tally = jnp.zeros(2, jnp.int32)
+    if target.platform != "cpu":  # There, each strip has a plan of its own.
+        chosen = plan.choose(product, target, implementation)
+        if implementation is None and (fix := availability.missing_build(target)):
+            plan.warn_slow_path(fix)
+        if chosen.kernel != plan.XLA:
+            result = plan.KERNELS[chosen.kernel].run(product, chosen._variant)
+            return [result.out, tally if result.tally is None else result.tally]
+        implementation = plan.XLA
+    return [
+        strip_loop.multiply(product, lambda strip: dot.multiply(strip, implementation)[0]),
+        tally,
+    ]
+
+
+def _batch(args: Sequence[jax.Array], axes: Sequence[int | None], **params: Any) -> Any:
+    product, tree = _product(args, **params), params["tree"]
+    if product.contracts_groups or not mapping.shares_weights(tree, axes):
+        (out, tally), _ = mapping.one_at_a_time(ragged_dot_p, args, axes, **params)
+        return [out, tally.sum(0, dtype=tally.dtype)], [0, None]
+
+    def run(lhs: Operand, rhs: Operand, groups: Groups) -> Sequence[jax.Array]:
+        whole = dataclasses.replace(product, lhs=lhs, rhs=rhs, groups=groups)
+        return multiply(whole, params["implementation"])
+
+    return mapping.joined(tree, args, axes, run)
+
+
+def _transpose(cotangents: Sequence[Any], *leaves: Any, **params: Any) -> list[Any]:
+    results: list[Any] = [None] * len(leaves)
+    cotangent = cotangents[0]
+    if type(cotangent) is ad.Zero:
+        return results
+    lhs, rhs, groups = params["tree"].unflatten(leaves)
+    left = ad.is_undefined_primal(lhs.data)
+    index = 0 if left else len(jax.tree.leaves(lhs))
+    tolerance, implementation = params["tolerance"], dot.unpinned(params["implementation"])
+
+    def product(a: Operand, b: Operand, contracted: bool) -> jax.Array:
+        dtype = leaves[index].aval.dtype
+        return multiply(Product(a, b, tolerance, dtype, groups.along(contracted)), implementation)[
+            0
+        ]
+
+    if groups.contracted:
+        rows = groups.collect(spread_values(rhs if left else lhs, groups)[0])[None]
+        gradient = product(Operand(rows), Operand(cotangent if left else cotangent.mT), False)
+        results[index] = spread_columns(Operand(gradient), groups).data
+    elif left:
+        results[index] = product(Operand(cotangent), turned(rhs, tolerance, implementation), False)
+    else:
+        columns = (spread_columns(operand, groups) for operand in (Operand(cotangent), lhs))
+        results[index] = product(*columns, contracted=True)
+    return results
+
+
+ragged_dot_p = rules.define("jaxmma_ragged_dot", _lower)
+ragged_dot_p.def_abstract_eval(_types)
+batching.primitive_batchers[ragged_dot_p] = _batch
+ad.primitive_transposes[ragged_dot_p] = _transpose
+
+
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
+    """The product is linear in each plain operand. Any other is a constant."""
+    out, tally = ragged_dot_p.bind(*primals, **params)
+    product = _product(primals, **params)
+    tangent = rules.zero_tangent(out)
+    for operand, index in zip(
+        product.operands, (0, len(jax.tree.leaves(product.lhs))), strict=True
+    ):
+        if operand.is_plain and type(tangents[index]) is not ad.Zero:
+            leaves = [*primals[:index], tangents[index], *primals[index + 1 :]]
+            term, _ = ragged_dot_p.bind(*leaves, **params)
+            tangent = term if type(tangent) is ad.Zero else tangent + term
+    return [out, tally], [tangent, rules.zero_tangent(tally)]
+
+
+ad.primitive_jvps[ragged_dot_p] = _jvp

@@ -1,0 +1,171 @@
+"""Quantizes each group of a training tensor's rows as a matrix of its own."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters import ad, batching, partial_eval
+
+from jaxmma._src import codecs, formats
+from jaxmma._src import seeds as seeding
+from jaxmma._src.backends import conversions
+from jaxmma._src.backends.cuda import quantize_groups
+from jaxmma._src.backends.problem import Orientation, Quantization
+from jaxmma._src.backends.target import Target
+from jaxmma._src.formats import Format, ScaleType
+from jaxmma._src.groups import ALIGNMENT, Groups, select_rows
+from jaxmma._src.operand import Operand
+from jaxmma._src.primitives import orientations as dense
+from jaxmma._src.primitives import rules
+from jaxmma._src.primitives.orientations import Rounding
+from jaxmma._src.primitives.quantize import leaf_types, quantize, refuse_derivative
+from jaxmma._src.primitives.ragged import mapping
+
+
+def has_independent_rows(format: Format | None) -> bool:
+    return format is None or (format.block[0] == 1 and not formats.has_tensor_scale(format))
+
+
+def quantize_orientations(
+    x: jax.Array,
+    groups: Groups,
+    roundings: Mapping[int, Rounding],
+    seeds: jax.Array | None,
+    implementation: str | None,
+) -> dict[int, Operand]:
+    """As the dense function, for [1, rows, columns]. Along axis -2, the groups are spread."""
+    if seeds is not None:
+        seeds = seeding.for_shard(seeds, tuple(sorted(seeding.varying_axes(x))))
+    seed_of = {} if seeds is None else {axis: seeds[axis] for axis in roundings}
+    operands, fusable = {}, []
+    for axis, rounding in roundings.items():
+        format, hadamard = rounding.format, rounding.hadamard
+        if format is None:
+            values = x if axis == -1 else groups.spread(x[0])[None]
+            operands |= dense.quantize_orientations(values, {axis: rounding}, None, implementation)
+            continue
+        each = Orientation(Quantization(format, axis, rounding.floor_scales), hadamard)
+        if format.block[0] == 1 and format.block[1] and (axis == -2 or hadamard is None):
+            fusable.append(each)
+        else:
+            operands[axis] = _portable(x, groups, seed_of.get(axis), each, implementation)
+    if fusable:
+        args, tree = jax.tree.flatten((x, groups, seed_of))
+        leaves = ragged_orientations_p.bind(
+            *args, tree=tree, orientations=tuple(fusable), implementation=implementation
+        )
+        for each, own in zip(fusable, dense._shares(leaves, fusable), strict=True):
+            format, axis = each.how.format, each.how.axis
+            operands[axis] = Operand(
+                *own,
+                element=format.element,
+                scale_type=format.scale,
+                block=(1, 1, format.block[1] or 0),
+                padding=formats.padding_for(format, x.shape[2]) if axis == -1 else 0,
+            )
+    return operands
+
+
+def _portable(
+    x: jax.Array,
+    groups: Groups,
+    seed: jax.Array | None,
+    orientation: Orientation,
+    implementation: str | None,
+) -> Operand:
+    """Quantizes the spread rows a strip at a time."""
+    how, axis = orientation.how, orientation.how.axis
+    whole = axis == -1 and has_independent_rows(how.format)
+    values = x if whole else groups.spread(x[0]).reshape(-1, ALIGNMENT, x.shape[2])
+    if orientation.hadamard is not None:
+        values = orientation.hadamard.apply(values.astype(jnp.float32), axis)
+    if whole:
+        q = quantize(values, None, seed, how, implementation)
+        return Operand.stored(q).canonical([0], [1], [2])
+
+    owner = groups.strips(ALIGNMENT).group
+    if how.format.block[1] is None or formats.has_tensor_scale(how.format):
+        values = _with_group_maxima(values, owner, groups.count, how.format)
+    if seed is not None:
+        seed = seed + jnp.arange(len(owner), dtype=jnp.uint32)[:, None] * jnp.uint32(0x9E3779B9)
+    strips = Operand.stored(quantize(values, None, seed, how, implementation))
+
+    outer = strips.outer
+    if outer is not None:
+        outer = jnp.ones((groups.count, *outer.shape[1:]), outer.dtype).at[owner].set(outer)
+        outer = groups.outer(outer, axis)
+    strips = dataclasses.replace(strips, outer=None)
+    joined = _rows_in_order(strips, groups) if axis == -1 else _along_k(strips)
+    return dataclasses.replace(joined, outer=outer)
+
+
+def _with_group_maxima(
+    strips: jax.Array, owner: jax.Array, count: int, format: Format
+) -> jax.Array:
+    """Adds a row of its group's largest magnitudes to each strip, to give it that scale."""
+    strips = strips.astype(jnp.float32)
+    bits = codecs.magnitude_bits(strips)
+    if format.scale is ScaleType.E4M3:  # The tensor scale is taken over the finite values.
+        bits = jnp.where(bits < codecs.INFINITY_BITS, bits, 0)
+    largest = jax.ops.segment_max(bits.max(1, keepdims=True), owner, count)
+    return jnp.concatenate([strips, codecs.from_bits(largest[owner])], axis=1)
+
+
+def _rows_in_order(strips: Operand, groups: Groups) -> Operand:
+    return select_rows(
+        strips, lambda x: groups.collect(x[:, :ALIGNMENT].reshape(-1, x.shape[2]))[None]
+    )
+
+
+def _along_k(strips: Operand) -> Operand:
+    def join(x: jax.Array, length: int) -> jax.Array:
+        return x[..., :length].swapaxes(0, 1).reshape(1, x.shape[1], -1)
+
+    assert strips.element is not None
+    data = join(strips.data, ALIGNMENT * strips.element.bits // 8)
+    scales = None if strips.scales is None else join(strips.scales, ALIGNMENT // strips.block[2])
+    return dataclasses.replace(strips, data=data, scales=scales, padding=0)
+
+
+def _lower(
+    target: Target,
+    *args: jax.Array,
+    tree: Any,
+    orientations: tuple[Orientation, ...],
+    implementation: str | None,
+) -> list[jax.Array]:
+    x, groups, seeds = tree.unflatten(args)
+    how = orientations[-1].how
+    ignores_groups = len(orientations) == 1 and how.axis == -1 and has_independent_rows(how.format)
+    if not ignores_groups and conversions.fuses_orientations(target, implementation):
+        return quantize_groups.quantize(x, groups, seeds, orientations)
+    return jax.tree.leaves(
+        [_portable(x, groups, seeds.get(o.how.axis), o, implementation) for o in orientations]
+    )
+
+
+def _types(*args: Any, tree: Any, orientations: tuple[Orientation, ...], **_: Any) -> list[Any]:
+    x, groups, _ = tree.unflatten(args)
+    types = []
+    for each in orientations:
+        axis, format = each.how.axis, each.how.format
+        stored = groups.oriented_shape(x.shape[2], axis)
+        types += leaf_types(stored, dataclasses.replace(each.how, axis=-1))[:2]
+        if formats.has_tensor_scale(format):
+            outer = (1, groups.rows, 1) if axis == -1 else (groups.count, 1, 1)
+            types.append(rules.result_type(outer, jnp.float32))
+    return types
+
+
+ragged_orientations_p = rules.define("jaxmma_ragged_orientations", _lower)
+ragged_orientations_p.def_abstract_eval(_types)
+ad.primitive_jvps[ragged_orientations_p] = functools.partial(
+    refuse_derivative, ragged_orientations_p
+)
+batching.primitive_batchers[ragged_orientations_p] = functools.partial(
+    mapping.one_at_a_time, ragged_orientations_p
+)
+partial_eval.dce_rules[ragged_orientations_p] = dense._drop_unused

@@ -1,0 +1,128 @@
+"""`ragged_scaled_dot`."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxmma._src import canonical, checks, dot, hooks
+from jaxmma._src.backends import plan
+from jaxmma._src.canonical import Argument
+from jaxmma._src.contraction import Side
+from jaxmma._src.groups import Groups
+from jaxmma._src.primitives.ragged import dot as ragged_dot
+from jaxmma._src.primitives.ragged import training
+from jaxmma._src.recipe import Recipe
+from jaxmma._src.sharding import explicit
+from jaxmma._src.sharding.layout import UNKNOWN
+
+_CONTRACT_K = (((1,), (1,)), ((), ()))
+_EXPERTS = Side(batch=(0,), free=(2,), contracted=(1,))
+
+
+def ragged_scaled_dot(
+    lhs: Any,
+    rhs: Any,
+    group_sizes: Any,
+    precision: Any = None,
+    preferred_element_type: Any = None,
+    *,
+    recipe: str | Recipe | None = None,
+    key: jax.Array | None = None,
+    implementation: str | None = None,
+) -> jax.Array:
+    """Multiplies each group of rows by a matrix of its own, as `lax.ragged_dot` does.
+
+    Args:
+      lhs: [M, K], a plain float array or a `QuantizedArray` blocked along K. The first
+        `group_sizes[0]` rows are group 0, the next are group 1, and so on.
+      rhs: [G, K, N], likewise.
+      group_sizes: [G] integers, which may be traced. A negative size counts as zero, and groups
+        are cut off at row M.
+      precision: As for `scaled_dot`.
+      preferred_element_type: As for `scaled_dot`.
+      recipe: As for `scaled_dot`. Each group is quantized as a matrix of its own.
+      key: As for `scaled_dot`.
+      implementation: As for `scaled_dot`.
+
+    Returns:
+      [M, N]. Rows that belong to no group are zero.
+
+    >>> import jax.numpy as jnp, jaxmma
+    >>> experts = jnp.stack([jnp.ones((32, 2)), -jnp.ones((32, 2))])  # [G, K, N]
+    >>> w = jaxmma.quantize(experts, "mxfp4", axis=1)
+    >>> ragged_scaled_dot(jnp.ones((4, 32), jnp.bfloat16), w, jnp.array([2, 1]))
+    Array([[32, 32],
+           [32, 32],
+           [-32, -32],
+           [0, 0]], dtype=bfloat16)
+    """
+    checks.implementation(implementation)
+    shapes = (dot._argument(*named, None).value.shape for named in (("lhs", lhs), ("rhs", rhs)))
+    sizes = _checked_sizes(group_sizes, *shapes)
+    left, right, call = dot._parse(
+        (lhs, None), (rhs, None), _CONTRACT_K, precision, preferred_element_type, recipe, key,
+        None, None,
+    )  # fmt: skip
+    if implementation == plan.XLA or call.implementation is None:
+        call = dataclasses.replace(call, implementation=implementation)
+    call = dataclasses.replace(call, axes=dataclasses.replace(call.axes, rhs=_EXPERTS))
+    if implementation != plan.XLA and (reason := dot._misplaced_blocks(left, right, call)):
+        plan.warn_slow_path(reason, stacklevel=2)
+    out: jax.Array = _ragged_scaled_dot(left, right, sizes, call, key)
+    return out
+
+
+def _checked_sizes(group_sizes: Any, lhs: tuple[int, ...], rhs: tuple[int, ...]) -> Any:
+    """Int32 sizes, after a check of the three shapes."""
+    if len(lhs) != 2 or len(rhs) != 3 or lhs[1] != rhs[1]:
+        raise ValueError(f"lhs has shape {lhs} and rhs {rhs}; expected [M, K] and [G, K, N]")
+    sizes = group_sizes
+    if not isinstance(sizes, jax.Array):
+        traced = any(isinstance(size, jax.Array) for size in jax.tree.leaves(sizes))
+        sizes = jnp.asarray(sizes) if traced else np.asarray(sizes)
+    if sizes.shape != rhs[:1]:
+        raise ValueError(
+            f"group_sizes has shape {sizes.shape}; expected {rhs[:1]}, one for each matrix of rhs"
+        )
+    if sizes.size and not jnp.issubdtype(sizes.dtype, jnp.integer):
+        raise TypeError(f"group_sizes has dtype {sizes.dtype}; expected integers")
+    if sizes.size and jnp.iinfo(sizes.dtype).max > checks.MAX_DIMENSION:
+        sizes = sizes.clip(0, sizes.dtype.type(checks.MAX_DIMENSION))
+    return sizes.astype(jnp.int32)
+
+
+@functools.partial(jax.jit, static_argnums=3, inline=True)
+def _ragged_scaled_dot(
+    left: Argument, right: Argument, sizes: jax.Array, call: dot._Call, key: jax.Array | None
+) -> jax.Array:
+    """Outside `shard_map`, every device computes the whole product."""
+    mesh = explicit.mesh_of((left, right, sizes))
+    out = explicit.run(mesh, functools.partial(_multiply, call), left, right, sizes, key)
+    return explicit.typed(mesh, out, UNKNOWN)
+
+
+def _multiply(
+    call: dot._Call, left: Argument, right: Argument, sizes: jax.Array, key: jax.Array | None
+) -> jax.Array:
+    (m, _), (_, _, n) = left.value.shape, right.value.shape
+    if 0 in (m, *right.value.shape):
+        return jnp.zeros((m, n), call.dtype)
+    groups = Groups(sizes, m)
+    if call.recipe is not None:
+        operands, layer = dot._layer(left, right, call, call.recipe, key is not None)
+        seed = dot._seed(operands, layer, key)
+        out, tally = training.multiply(operands[0], operands[1], groups, seed, layer)
+    elif left.scale_type is None and right.scale_type is None and call.dtype == np.float64:
+        lhs, rhs = left.value.astype(call.dtype), right.value.astype(call.dtype)
+        return lax.ragged_dot(lhs, rhs, groups.bounds()[1])
+    else:
+        product = canonical.product(left, right, call.axes, call.highest, call.dtype)
+        product = dataclasses.replace(product, groups=groups)
+        out, tally = ragged_dot.multiply(product, call.implementation)
+    hooks.report_rescues(tally + 0)
+    return out[0].astype(call.dtype)
