@@ -134,6 +134,11 @@ std::vector<InstructionSet> instruction_sets() {
   }
 #endif
   sets.push_back(list<kPortable>("portable"));
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
+    sets.push_back(list<kAvx512>("avx512"));
+  }
+#endif
   return sets;
 }
 

@@ -12,9 +12,43 @@ constexpr int64_t round_up(int64_t size, int multiple) {
   return ceil_div(size, multiple) * multiple;
 }
 
+template <Element kElementType, ScaleType kScaleType>
+struct FormatTag {
+  static constexpr Element kElement = kElementType;
+  static constexpr ScaleType kScale = kScaleType;
+};
+
+// Calls `function` with the element and scale types of some format as a tag, if they are those.
+template <class Function>
+bool with_scaled_format(Encoding encoding, Function&& function) {
+  auto call_if = [&](auto tag) {
+    const bool matches = encoding.element == tag.kElement && encoding.scale == tag.kScale;
+    if (matches) function(tag);
+    return matches;
+  };
+  auto call_if_mx = [&](auto element) {
+    return call_if(FormatTag<decltype(element)::value, ScaleType::kE8M0>{});
+  };
+  return with_narrow_element(encoding.element, call_if_mx) ||
+         call_if(FormatTag<Element::kE2M1, ScaleType::kE4M3>{}) ||
+         call_if(FormatTag<Element::kE4M3, ScaleType::kFloat32>{});
+}
+
+// The same for weights, where a scale for the whole axis has left the blocks.
+template <class Function>
+bool with_weight_format(const Operand& weights, Function&& function) {
+  const Encoding encoding = weights.encoding;
+  if (encoding.element == Element::kE4M3 && encoding.scale == ScaleType::kNone) {
+    function(FormatTag<Element::kE4M3, ScaleType::kNone>{});
+    return true;
+  }
+  return weights.has_standard_blocks() && with_scaled_format(encoding, function);
+}
+
 // Conversions
 
 constexpr int kTileElements = 128 * 128;
+constexpr int kLongestRun = 1024;  // Of a tile's row.
 
 // A part of a matrix in its stored order, [rows, K].
 struct Tile {
@@ -26,10 +60,12 @@ struct Tile {
 class Tiling {
  public:
   Tiling(const Matrices& floats, bool transposed, int block_rows)
-      : batch_(floats.batch),
+      : transposed_(transposed),
+        batch_(floats.batch),
         rows_(transposed ? floats.columns : floats.rows),
         k_(transposed ? floats.rows : floats.columns),
-        width_(transposed || block_rows > 16 ? 128 : std::min<int64_t>(round_up(k_, 128), 1024)),
+        width_(transposed || block_rows > 16 ? 128
+                                             : std::min<int64_t>(round_up(k_, 128), kLongestRun)),
         height_(kTileElements / width_ / 16 * 16),
         across_(ceil_div(k_, width_)),
         down_(ceil_div(rows_, height_)) {}
@@ -37,12 +73,15 @@ class Tiling {
   int64_t count() const { return batch_ * down_ * across_; }
 
   Tile operator[](int64_t index) const {
-    const int row = index / across_ % down_ * height_, column = index % across_ * width_;
+    // Neighbours in this order are neighbours in the array of floats.
+    const int row = (transposed_ ? index : index / across_) % down_ * height_;
+    const int column = (transposed_ ? index / down_ : index) % across_ * width_;
     return {int(index / across_ / down_), row, column, std::min(height_, rows_ - row),
             std::min(width_, k_ - column)};
   }
 
  private:
+  bool transposed_;
   int batch_, rows_, k_, width_, height_;
   int64_t across_, down_;
 };
@@ -88,30 +127,6 @@ inline Patch patch_at(const WeightProduct& product, int64_t index) {
           std::min(kTaskTokens, tokens - token)};
 }
 
-template <Element kElementType, ScaleType kScaleType>
-struct WeightFormat {
-  static constexpr Element kElement = kElementType;
-  static constexpr ScaleType kScale = kScaleType;
-};
-
-// Calls `function` with the weights' format as a type, if there is a kernel for it.
-template <class Function>
-bool with_weight_format(const Operand& weights, Function&& function) {
-  const Element element = weights.encoding.element;
-  const ScaleType scale = weights.encoding.scale;
-  auto call_if = [&](auto format) {
-    return element == format.kElement && scale == format.kScale && (function(format), true);
-  };
-  auto call_if_mx = [&](auto tag) {
-    return call_if(WeightFormat<decltype(tag)::value, ScaleType::kE8M0>{});
-  };
-  return weights.has_standard_blocks() &&
-         (with_narrow_element(element, call_if_mx) ||
-          call_if(WeightFormat<Element::kE2M1, ScaleType::kE4M3>{}) ||
-          call_if(WeightFormat<Element::kE4M3, ScaleType::kFloat32>{}) ||
-          call_if(WeightFormat<Element::kE4M3, ScaleType::kNone>{}));
-}
-
 // The kernels, as compiled for one instruction set.
 struct Kernels {
   void (*measure)(const Quantization&, const Tile&);
@@ -123,7 +138,7 @@ struct Kernels {
 
 extern const Kernels kPortable;
 #ifdef __x86_64__
-extern const Kernels kAvx2;
+extern const Kernels kAvx2, kAvx512;
 #endif
 
 }  // namespace jaxmma::cpu

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/kernels/dequantize.h"
+#include "cpu/kernels/measure.h"
 #include "cpu/kernels/quantize.h"
 #include "cpu/kernels/weight_only.h"
 

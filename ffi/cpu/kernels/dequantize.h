@@ -27,9 +27,10 @@ void decode_run(const Operand q, int batch, int row, int column, int count, floa
       codes = last;
     }
     Floats chunk[kChunk / kLanes];
-    const float scale = block_scale(tables, q, first_scale + (i >> shift));
-    decode_chunk<kElement>(tables, codes, scale * factor, chunk);
-    for (int j = 0; j < kChunk / kLanes; ++j) store(values + i + j * kLanes, chunk[j]);
+    const float scale = block_scale(tables, q, first_scale + (i >> shift)) * factor;
+    decode_chunk<kElement>(tables, codes, chunk);
+    for (int j = 0; j < kChunk / kLanes; ++j)
+      store(values + i + j * kLanes, chunk[j] * shrinkage(kElement) * scale);
   }
 }
 

@@ -22,13 +22,15 @@ void read_floats(const void* data, Element element, int64_t offset, int count,
   }
   const uint16_t* source = static_cast<const uint16_t*>(data) + offset;
   if (element == Element::kBfloat16) {
-    for (int i = 0; i < count; ++i) values[i] = from_bits(uint32_t(source[i]) << 16);
+    int i = 0;
+    for (; i + kLanes <= count; i += kLanes) store(values + i, widen(source + i));
+    for (; i < count; ++i) values[i] = from_bits(uint32_t(source[i]) << 16);
   } else {
     for (int i = 0; i < count; ++i) values[i] = decode(Element::kFloat16, source[i]);
   }
 }
 
-int64_t offset_of(const Matrices& x, int batch, int row, int column) {
+int64_t offset_of(const Matrices& x, int batch, int64_t row, int column) {
   return (int64_t(batch) * x.rows + row) * x.columns + column;
 }
 
@@ -68,10 +70,9 @@ constexpr int kStripRows = 16, kStripLength = 128;
 
 // The processor's own prefetching does not follow short runs that lie far apart.
 void prefetch_run(const Matrices& x, int batch, int64_t row, int column, int count) {
-  if (row >= x.rows) return;
   const int size = bytes_of(x.element, 1);
-  const char* run = static_cast<const char*>(x.data) + offset_of(x, batch, row, column) * size;
-  for (int i = 0; i < count * size; i += 64) __builtin_prefetch(run + i);
+  const int64_t first = offset_of(x, batch, row, column) * size;
+  for (int i = 0; i < count * size; i += 64) prefetch(x.data, first + i);
 }
 
 // Fills values[tile.rows][width] from x or its transpose, with zeros past the tile's columns.

@@ -17,6 +17,8 @@ class Slabs {
 
  public:
   static constexpr int kBytes = bytes_of(kElement, kSlab);
+  // The vectors are too small by this factor. Restoring it in the sums saves a multiplication.
+  static constexpr float kShrinkage = std::is_void_v<Shuffled> ? shrinkage(kElement) : 1;
 
   static constexpr int element_at(int index) {
     if constexpr (std::is_void_v<Shuffled>) {
@@ -60,10 +62,10 @@ class Slabs {
       JAXMMA_UNROLL
       for (int i = 0; i < kSlab; i += kChunk) {
         Floats chunk[kChunk / kLanes];
-        decode_chunk<kElement>(tables, codes + bytes_of(kElement, i),
-                               scale(tables, scales, i / kBlock), chunk);
+        decode_chunk<kElement>(tables, codes + bytes_of(kElement, i), chunk);
+        const float factor = scale(tables, scales, i / kBlock);
         JAXMMA_UNROLL
-        for (int j = 0; j < kChunk / kLanes; ++j) use(i / kLanes + j, chunk[j]);
+        for (int j = 0; j < kChunk / kLanes; ++j) use(i / kLanes + j, chunk[j] * factor);
       }
     } else {
       Shuffled::decode(tables, codes, scales, use);

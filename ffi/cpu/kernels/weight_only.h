@@ -44,11 +44,6 @@ void arrange(const ArrangedProduct& product, int batch, int token) {
   }
 }
 
-// An address outside the weights is harmless to prefetch, so it is formed as an integer.
-JAXMMA_STEP void prefetch(const uint8_t* place, int64_t ahead) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(place) + ahead));
-}
-
 template <class Slab>
 JAXMMA_STEP typename Slab::Span whole_slabs(const ArrangedProduct& product, int batch, int row,
                                             int64_t start, typename Slab::Padded& padded) {
@@ -147,9 +142,10 @@ void multiply_tokens(const ArrangedProduct& product, const Patch& patch, Sums& s
 }
 
 // In double precision, no order of the two outer scales overflows unless the result does.
-void store_patch(const ArrangedProduct& product, const Patch& patch, Sums& sums) {
+void store_patch(const ArrangedProduct& product, const Patch& patch, float shrinkage, Sums& sums) {
   for (int token = 0; token < patch.tokens; ++token) {
-    const double outer = product.activations.outer_scale(patch.batch, patch.token + token);
+    const double outer =
+        double(shrinkage) * product.activations.outer_scale(patch.batch, patch.token + token);
     for (int row = 0; row < patch.rows; ++row) {
       sums[token][row] *= outer * product.weights.outer_scale(patch.batch, patch.row + row);
     }
@@ -168,8 +164,8 @@ void multiply(const ArrangedProduct& product, const Patch& patch) {
   with_weight_format(product.weights, [&](auto format) {
     using Slab = Slabs<decltype(format)>;
     (patch.tokens == 1 ? multiply_one_token<Slab> : multiply_tokens<Slab>)(product, patch, sums);
+    store_patch(product, patch, Slab::kShrinkage, sums);
   });
-  store_patch(product, patch, sums);
 }
 
 }  // namespace

@@ -7,6 +7,7 @@ namespace jaxmma::cpu {
 namespace {
 
 using Floats = float __attribute__((vector_size(32)));
+using Ints = int32_t __attribute__((vector_size(32)));
 constexpr int kLanes = 8;
 
 JAXMMA_STEP Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
@@ -15,11 +16,29 @@ JAXMMA_STEP float sum(Floats x) {
   return sum(Quad(_mm256_castps256_ps128(x) + _mm256_extractf128_ps(x, 1)));
 }
 
+JAXMMA_STEP int32_t largest_lane(Ints x) {
+  const __m128i low = _mm256_castsi256_si128(__m256i(x));
+  return largest_lane(IntQuad(_mm_max_epi32(low, _mm256_extracti128_si256(__m256i(x), 1))));
+}
+
+JAXMMA_STEP Floats widen(const uint16_t* bfloat16) {
+  const __m256i places = _mm256_setr_epi16(-1, 0x100, -1, 0x302, -1, 0x504, -1, 0x706,  //
+                                           -1, 0x908, -1, 0xB0A, -1, 0xD0C, -1, 0xF0E);
+  return Floats(_mm256_shuffle_epi8(in_both_halves(bfloat16), places));
+}
+
+JAXMMA_STEP void narrow(const Ints* words, uint8_t* bytes) {
+  const __m256i first = _mm256_packus_epi32(__m256i(words[0]), __m256i(words[1]));
+  const __m256i second = _mm256_packus_epi32(__m256i(words[2]), __m256i(words[3]));
+  const __m256i order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
+  store(bytes, _mm256_permutevar8x32_epi32(_mm256_packus_epi16(first, second), order));
+}
+
 template <Element kElement>
-JAXMMA_STEP void decode_chunk(const Tables&, const uint8_t* codes, float scale, Floats* values) {
+JAXMMA_STEP void decode_chunk(const Tables&, const uint8_t* codes, Floats* values) {
   const __m256i halves = to_halves<kElement>(codes);
-  values[0] = _mm256_cvtph_ps(_mm256_castsi256_si128(halves)) * half_factor(kElement) * scale;
-  values[1] = _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1)) * half_factor(kElement) * scale;
+  values[0] = _mm256_cvtph_ps(_mm256_castsi256_si128(halves));
+  values[1] = _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1));
 }
 
 // Looks up both bytes of each scaled value as bfloat16. A byte shuffle works within each half of
@@ -62,8 +81,8 @@ struct Fp4Slab {
     JAXMMA_STEP void look_up(__m256i codes, int first, int second, Use& use) const {
       const __m256i low = _mm256_shuffle_epi8(low_bytes, codes);
       const __m256i high = _mm256_shuffle_epi8(high_bytes, codes);
-      widen(_mm256_unpacklo_epi8(low, high), first, use);
-      widen(_mm256_unpackhi_epi8(low, high), second, use);
+      split(_mm256_unpacklo_epi8(low, high), first, use);
+      split(_mm256_unpackhi_epi8(low, high), second, use);
     }
   };
 
@@ -72,7 +91,7 @@ struct Fp4Slab {
   }
 
   template <class Use>
-  static JAXMMA_STEP void widen(__m256i pairs, int vector, Use& use) {
+  static JAXMMA_STEP void split(__m256i pairs, int vector, Use& use) {
     use(vector, Floats(_mm256_slli_epi32(pairs, 16)));
     use(vector + 1, Floats(pairs & _mm256_set1_epi32(~0xFFFF)));
   }

@@ -1,9 +1,11 @@
 // What the instruction sets' vectors share. Each of the other files here defines:
 //
-//   Floats, kLanes   a vector
+//   Floats, Ints     vectors of kLanes
 //   multiply_add     a * b + c
-//   sum              of a vector's lanes
-//   decode_chunk     16 codes times a scale, in order
+//   sum              of a vector's lanes, and likewise largest_lane
+//   narrow           kGroup codes from lanes to bytes
+//   widen            bfloat16 to a vector
+//   decode_chunk     16 codes in order, as their values over `shrinkage`, a power of two
 //   Fp4Slab          a faster way to decode a slab of FP4 in some other order, or void
 #pragma once
 
@@ -11,6 +13,9 @@ namespace jaxmma::cpu {
 namespace {
 
 using Quad = float __attribute__((vector_size(16)));
+using IntQuad = int32_t __attribute__((vector_size(16)));
+
+constexpr int kGroup = 32;
 
 template <class T>
 JAXMMA_STEP T load(const void* source) {
@@ -27,6 +32,18 @@ JAXMMA_STEP void store(void* destination, T value) {
 JAXMMA_STEP float sum(Quad x) {
   x += Quad{x[2], x[3], x[2], x[3]};
   return x[0] + x[1];
+}
+
+JAXMMA_STEP int32_t largest_lane(IntQuad x) {
+  const IntQuad swapped{x[2], x[3], x[0], x[1]};
+  x = x > swapped ? x : swapped;
+  const IntQuad second{x[1], x[0], x[3], x[2]};
+  return (x > second ? x : second)[0];
+}
+
+// An address outside a buffer is harmless to prefetch, so it is formed as an integer.
+JAXMMA_STEP void prefetch(const void* place, int64_t ahead) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(place) + ahead));
 }
 
 constexpr int bytes_of(Element element, int count) { return count * traits(element).bits / 8; }

@@ -1,7 +1,7 @@
 // A chunk of narrow codes as float16, which x86 widens in one instruction, subnormals included.
 //
 //   e4m3      s eeee mmm           The fields meet at the binary point. The exponent keeps its
-//   float16   s 0eeee mmm0000000   own bias, so the value is too small by `half_factor`.
+//   float16   s 0eeee mmm0000000   own bias, so the value is too small by `shrinkage`.
 #pragma once
 
 #include "cpu/vectors/common.h"
@@ -9,7 +9,12 @@
 namespace jaxmma::cpu {
 namespace {
 
-constexpr float half_factor(Element element) { return 1 << (15 - traits(element).bias); }
+constexpr float shrinkage(Element element) { return 1 << (15 - traits(element).bias); }
+
+// A load that fills both halves of a register costs less than a move from one to the other.
+JAXMMA_STEP __m256i in_both_halves(const void* bytes) {
+  return _mm256_broadcastsi128_si256(load<__m128i>(bytes));
+}
 
 // Each lane gets a code in its top bits, above other codes' bits.
 template <Element kElement>
@@ -35,8 +40,12 @@ JAXMMA_STEP __m256i to_halves(const uint8_t* codes) {
   constexpr ElementTraits kType = traits(kElement);
   constexpr int kLowestBit = 10 - kType.mantissa_bits;
   if constexpr (kType.bits == 8) {
-    const __m256i x = _mm256_slli_epi16(_mm256_cvtepi8_epi16(load<__m128i>(codes)), kLowestBit);
-    if constexpr (kElement == Element::kE5M2) return x;
+    const __m256i places =
+        _mm256_setr_epi8(-1, 0, -1, 1, -1, 2, -1, 3, -1, 4, -1, 5, -1, 6, -1, 7,  //
+                         -1, 8, -1, 9, -1, 10, -1, 11, -1, 12, -1, 13, -1, 14, -1, 15);
+    const __m256i top = _mm256_shuffle_epi8(in_both_halves(codes), places);
+    if constexpr (kElement == Element::kE5M2) return top;
+    const __m256i x = _mm256_srai_epi16(top, 1);
     // Bit 14 is a copy of the sign. This clears it, except that NaN's carry sets it.
     const __m256i carried = _mm256_add_epi16(x, _mm256_set1_epi16(1 << kLowestBit));
     return x ^ (carried & _mm256_set1_epi16(1 << 14));

@@ -16,7 +16,9 @@ from jaxmma._src.formats import Element, with_encoding
 from jaxmma._src.operand import Operand
 
 _SLAB = 64
-_FEW_TOKENS = 64
+# Past these, XLA's product, which may use wider instructions, repays decoding to memory.
+_FEW_TOKENS = 128
+_FEW_PORTABLE_TOKENS = 32
 
 
 def _is_weight(operand: Operand) -> bool:
@@ -41,7 +43,8 @@ def _weights_refusal(product: Product) -> str | None:
 
 def _too_many_tokens(product: Product, target: Target) -> str | None:
     tokens = _tokens(product)
-    return f"is for up to {_FEW_TOKENS} tokens, not {tokens}" if tokens > _FEW_TOKENS else None
+    limit = _FEW_PORTABLE_TOKENS if library.LIBRARY.instructions == "portable" else _FEW_TOKENS
+    return f"is for up to {limit} tokens, not {tokens}" if tokens > limit else None
 
 
 def _readable(operand: Operand) -> Operand:
