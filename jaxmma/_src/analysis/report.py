@@ -128,9 +128,10 @@ class Report(Mapping[str, Measurement]):
             ax.annotate(text, (0, middle), (4, 0), textcoords="offset points", va="center")
         if self.tensors:
             dots = [(t[n].snr_db, y) for t in self.tensors.values() for y, n in enumerate(names)]
-            ax.plot(*zip(*dots, strict=True), ".", color="#08519c", alpha=0.5, label="one array")
-            ax.legend(frameon=False, loc="lower right")
-        ax.set_xlabel("signal-to-noise ratio (dB)")
+            ax.plot(*zip(*dots, strict=True), ".", color="#08519c", alpha=0.5)
+        ax.set_xlabel(
+            "signal-to-noise ratio (dB)" + ("; a dot is one array" if self.tensors else "")
+        )
         ax.set_title(self._caption(), fontsize="medium")
         return ax
 
