@@ -11,7 +11,7 @@ import families
 ROOT = pathlib.Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
-OPTIONAL_IMPORT = re.compile(r"^(?:from|import) (flax|optax|orbax)\b", re.MULTILINE)
+OPTIONAL_IMPORT = re.compile(r"^(?:from|import) (flax|matplotlib|optax|orbax)\b", re.MULTILINE)
 
 
 def readme_names():
