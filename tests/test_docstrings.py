@@ -19,6 +19,7 @@ DOCUMENTED = [
     jaxmma.explain,
     jaxmma.load_safetensors,
     jaxmma.quantize,
+    jaxmma.ragged_scaled_dot,
     jaxmma.save_safetensors,
     jaxmma.scaled_dot,
     jaxmma.scaled_dots_saveable,
