@@ -26,14 +26,14 @@ class Kernel(NamedTuple):
         return f"{self.name} (sm_{self.architecture})"
 
 
-def gemm_kernels(module: str, dump: str) -> list[Kernel]:
+def gemm_kernels(module: str, *options: str) -> list[Kernel]:
     """Each GEMM kernel's part of one of cuobjdump's listings."""
-    text = subprocess.run(
-        ["cuobjdump", dump, module], stdout=subprocess.PIPE, text=True, check=True
-    ).stdout
+    dumped = subprocess.run(["cuobjdump", *options, module], capture_output=True, text=True)
+    if dumped.returncode:  # Otherwise it only warns of each file that lacks a named function.
+        sys.exit(dumped.stderr)
     return [
         Kernel(architecture, name, listing)
-        for architecture, code in _sections(r"^arch = sm_(\w+)$", text)
+        for architecture, code in _sections(r"^arch = sm_(\w+)$", dumped.stdout)
         for name, listing in _sections(r"^\s*Function (?:: )?([^\s:]+):?$", code)
         if "gemm_kernel" in name
     ]
@@ -92,8 +92,9 @@ def main() -> int:
     parser.add_argument("module", help="the compiled jaxmma._cuda")
     parser.add_argument("architectures", nargs="+", help="those that it must hold, such as 80 90a")
     options = parser.parse_args()
-    code = gemm_kernels(options.module, "--dump-sass")
     usage = gemm_kernels(options.module, "--dump-resource-usage")
+    names = ",".join({kernel.name for kernel in usage})  # The quantizers are slow to disassemble.
+    code = gemm_kernels(options.module, "--dump-sass", "--function", names)
     found = list(problems(code, usage, options.architectures))
     print(*found, f"{len(code)} GEMM kernels checked, {len(found)} problems", sep="\n")
     return 1 if found else 0

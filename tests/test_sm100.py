@@ -81,6 +81,7 @@ def model(monkeypatch):
         unavailable=availability.portable,
         run=lambda product, variant: Result(sm100.call(MODEL, product)[0]),
     )
+    machine.kernels()  # Its answer is kept, and must not hold the model.
     monkeypatch.setitem(plan.KERNELS, MODEL, kernel)
 
 

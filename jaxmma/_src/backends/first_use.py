@@ -41,7 +41,7 @@ def failure(kernel: Kernel, product: Product, variant: Variant, target: Target) 
         operands = " x ".join(operand.describe() for operand in product.operands)
         warnings.warn(
             f"jaxmma will not use {kernel.name} for {operands} on {target}: {found}. "
-            "A portable path takes its place; please report this",
+            "Another kernel takes its place; please report this",
             RuntimeWarning,
             stacklevel=2,
         )
