@@ -10,9 +10,10 @@ import numpy as np
 import pytest
 
 import machine
-from jaxmma._src.backends import first_use, plan, xla_dot
+from jaxmma._src.backends import first_use, plan, strip_loop, xla_dot
 from jaxmma._src.backends.kernel import Kernel, Result
 from jaxmma._src.backends.target import Target, default_target
+from jaxmma._src.groups import Groups
 from problems import Problem, assert_none, case_id
 
 SHAPE = (8, 16, 64)
@@ -121,6 +122,37 @@ def test_a_sound_kernel_passes(kinds, dtype, precision):
     assert first_use.failure(kernel("", sound), product, (), untested_gpu()) is None
 
 
+def grouped_product(kinds, rows, contracted):
+    """A product of three groups, of which only the shapes and encodings count."""
+    dense = Problem.drawn(kinds, (3, rows, 72, 512)).product()
+
+    def one_matrix(operand):
+        def first(x):
+            return jax.ShapeDtypeStruct((1, *x.shape[1:]), x.dtype)
+
+        one = jax.tree.map(first, operand)
+        return dataclasses.replace(one, outer=operand.outer) if contracted else one
+
+    groups = Groups(np.zeros(3, np.int32), 200 if contracted else rows, contracted)
+    rhs = one_matrix(dense.rhs) if contracted else dense.rhs
+    return dataclasses.replace(dense, lhs=one_matrix(dense.lhs), rhs=rhs, groups=groups)
+
+
+@pytest.mark.parametrize("contracted", [False, True])
+def test_a_ragged_product_is_checked_with_groups(contracted):
+    def by_strips(product):
+        return strip_loop.multiply(product, sound)
+
+    def swaps_sizes(product):
+        groups = dataclasses.replace(product.groups, sizes=product.groups.sizes[::-1])
+        return by_strips(dataclasses.replace(product, groups=groups))
+
+    product = grouped_product(("nvfp4", "nvfp4"), 8, contracted)
+    assert first_use.failure(kernel("sound", by_strips), product, (), untested_gpu()) is None
+    with pytest.warns(RuntimeWarning, match="outputs are wrong"):
+        assert first_use.failure(kernel("wrong", swaps_sizes), product, (), untested_gpu())
+
+
 def test_each_encoding_and_variant_is_checked_once():
     seen = []
 
@@ -189,6 +221,15 @@ def distrusted_gpu(monkeypatch):
     monkeypatch.setattr(first_use, "TESTED_CAPABILITIES", ())
 
 
+def check_every_kernel(product):
+    target = default_target()
+    kernels = (plan.KERNELS[name] for name in machine.kernels() if name != plan.XLA)
+    kernels = [k for k in kernels if (k.grouped or not product.groups) and not k.refusal(product)]
+    for native in kernels:
+        assert first_use.failure(native, product, native.choose(product, target), target) is None
+    assert len(first_use._verdicts) >= len(kernels) > 0
+
+
 @pytest.mark.gpu
 @no_warning
 @pytest.mark.parametrize(
@@ -201,11 +242,18 @@ def distrusted_gpu(monkeypatch):
 )
 def test_this_gpus_kernels_pass(distrusted_gpu, kinds, dtype, precision, shape):
     problem = Problem.drawn(kinds, shape, dtype=dtype, precision=precision)
-    product, target = problem.product(), default_target()
-    kernels = [plan.KERNELS[name] for name in problem.kernels() if name != plan.XLA]
-    for native in kernels:
-        assert first_use.failure(native, product, native.choose(product, target), target) is None
-    assert len(first_use._verdicts) >= len(kernels) > 0
+    check_every_kernel(problem.product())
+
+
+@pytest.mark.gpu
+@no_warning
+@pytest.mark.parametrize(
+    ("kinds", "rows", "contracted"),
+    [(("bfloat16", "mxfp4"), 8, False), (("nvfp4", "nvfp4"), 72, False), (MX, 72, True)],
+    ids=case_id,
+)
+def test_this_gpus_grouped_kernels_pass(distrusted_gpu, kinds, rows, contracted):
+    check_every_kernel(grouped_product(kinds, rows, contracted))
 
 
 @pytest.mark.gpu

@@ -1,6 +1,5 @@
 """Tries a kernel on a known answer before its first use on a GPU that it was never tested on."""
 
-import dataclasses
 import threading
 import warnings
 from collections.abc import Hashable
@@ -14,6 +13,7 @@ from jaxmma._src.backends.kernel import Kernel, Variant
 from jaxmma._src.backends.known_answer import Case, KnownAnswer
 from jaxmma._src.backends.problem import Product
 from jaxmma._src.backends.target import Target
+from jaxmma._src.groups import Groups
 from jaxmma._src.operand import Operand
 
 # The compute capabilities on which the test suite has run. docs/hardware.md has the details.
@@ -64,9 +64,10 @@ def _run(kernel: Kernel, product: Product, variant: Variant, device: Any) -> np.
     variants = sorted(kernel.variants(product))
     nearest = max((v for v in variants if v <= variant), default=variants[0])
 
-    def multiply(lhs: Operand, rhs: Operand) -> jax.Array:
-        return kernel.run(dataclasses.replace(product, lhs=lhs, rhs=rhs), nearest).out
+    def multiply(lhs: Operand, rhs: Operand, groups: Groups | None) -> jax.Array:
+        return kernel.run(Product(lhs, rhs, product.tolerance, product.dtype, groups), nearest).out
 
     # These switches may be set for the whole process, and the answer holds a NaN.
     with jax.disable_jit(False), jax.debug_nans(False), jax.transfer_guard("allow"):
-        return np.asarray(jax.jit(multiply)(*jax.device_put(product.operands, device)))
+        arguments = jax.device_put((*product.operands, product.groups), device)
+        return np.asarray(jax.jit(multiply)(*arguments))

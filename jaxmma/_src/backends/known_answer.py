@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxmma._src.backends.problem import LONGEST_UNPROMOTED_K, Product, Tolerance
 from jaxmma._src.formats import Element, ScaleType, ceil_div
+from jaxmma._src.groups import ALIGNMENT, Groups
 from jaxmma._src.operand import Operand
 
 _Array = np.ndarray[Any, Any]
@@ -16,48 +17,55 @@ _Array = np.ndarray[Any, Any]
 # Each leaves a partial tile. The larger sizes fill several, and K wraps every pipeline.
 _FEW_ROWS, _MANY_ROWS, _MOST_FEW_ROWS = 24, 264, 64
 _SHORT_K = 33 * 128
+_ROWS, _K = 1, 2  # Axes.
 
 
 class _Side(NamedTuple):
     """An operand without its values."""
 
+    matrices: int
     rows: int
     element: Element | np.dtype[Any]
     scale_type: ScaleType | None
     block: tuple[int, ...]
-    outer_rows: int  # 0 if there is no outer scale.
+    outer_shape: tuple[int, int] | None
 
     @staticmethod
-    def like(operand: Operand) -> _Side:
+    def like(operand: Operand, matrices: int, outputs: int) -> _Side:
         rows = _FEW_ROWS if operand.shape[1] <= _MOST_FEW_ROWS else _MANY_ROWS
         outer = operand.outer
-        outer_rows = 0 if outer is None else 1 if outer.shape[1] == 1 else rows
+        outer_shape = None if outer is None else (outputs, 1 if outer.shape[1] == 1 else rows)
         element = operand.element or operand.data.dtype
-        return _Side(rows, element, operand.scale_type, operand.block, outer_rows)
+        return _Side(matrices, rows, element, operand.scale_type, operand.block, outer_shape)
 
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    """What a product's instructions depend on. Products of many shapes share one."""
+    """What a product's instructions depend on. Products of many shapes share one.
+
+    Attributes:
+      grouped_axis: The axis of lhs that two groups divide, if any.
+    """
 
     lhs: _Side
     rhs: _Side
-    batch: int
     k: int
+    grouped_axis: int | None
     tolerance: Tolerance
     dtype: np.dtype[Any]
 
     @staticmethod
     def like(product: Product) -> Case:
-        long = product.k > LONGEST_UNPROMOTED_K
-        return Case(
-            _Side.like(product.lhs),
-            _Side.like(product.rhs),
-            batch=1 if product.shape[0] == 1 else 2,
-            k=LONGEST_UNPROMOTED_K + 128 if long else _SHORT_K,
-            tolerance=product.tolerance,
-            dtype=product.dtype,
-        )
+        if product.groups is None:
+            batch = 1 if product.shape[0] == 1 else 2
+            axis, lhs, rhs = None, (batch, batch), (batch, batch)
+        elif product.contracts_groups:
+            axis, lhs, rhs = _K, (1, 2), (1, 2)
+        else:
+            axis, lhs, rhs = _ROWS, (1, 1), (2, 2)
+        k = LONGEST_UNPROMOTED_K + 128 if product.k > LONGEST_UNPROMOTED_K else _SHORT_K
+        sides = _Side.like(product.lhs, *lhs), _Side.like(product.rhs, *rhs)
+        return Case(*sides, k, axis, product.tolerance, product.dtype)
 
 
 class KnownAnswer:
@@ -67,12 +75,18 @@ class KnownAnswer:
         random = np.random.default_rng(0)
         lhs, a = _draw(random, case, case.lhs, with_nan=True)
         rhs, b = _draw(random, case, case.rhs, with_nan=False)
-        self.product = Product(lhs, rhs, case.tolerance, case.dtype)
-        self.answer = a @ b.mT
+        groups = None
+        if case.grouped_axis is not None:
+            groups, a = _divide(a, case.grouped_axis)
+        self.product = Product(lhs, rhs, case.tolerance, case.dtype, groups)
+
+        norms = np.linalg.norm(a, axis=2)[:, :, None] * np.linalg.norm(b, axis=2)[:, None, :]
+        self.answer, typical = a @ b.mT, norms / np.sqrt(case.k)
+        if case.grouped_axis == _ROWS:
+            self.answer, typical = self.answer.sum(0)[None], typical.sum(0)[None]
 
         # The contract bounds a norm. One output may be off by several times the typical error.
-        norms = np.linalg.norm(a, axis=2)[:, :, None] * np.linalg.norm(b, axis=2)[:, None, :]
-        typical, size = norms / np.sqrt(case.k), np.abs(self.answer)
+        size = np.abs(self.answer)
         rounding = np.spacing(np.ones((), case.dtype)).astype(np.float64) * size
         self._limit = case.tolerance.value * (8 * typical + 2 * size) + rounding
 
@@ -90,11 +104,22 @@ class KnownAnswer:
         )
 
 
+def _divide(lhs: _Array, axis: int) -> tuple[Groups, _Array]:
+    """Two groups along an axis, and for each the values of lhs with zeros outside it."""
+    length = lhs.shape[axis]
+    rows, first = (length - ALIGNMENT, 11 * ALIGNMENT) if axis == _K else (length, length // 3)
+    sizes: Any = np.array([first, rows - first], np.int32)
+    in_first = np.indices(lhs.shape, sparse=True)[axis] < first
+    return Groups(sizes, rows, axis == _K), np.where(np.concatenate([in_first, ~in_first]), lhs, 0)
+
+
 def _draw(
     random: np.random.Generator, case: Case, side: _Side, with_nan: bool
 ) -> tuple[Operand, _Array]:
     """An operand and its values, whose products float16 can hold."""
-    x = random.standard_normal((case.batch, side.rows, case.k), np.float32)
+    x = random.standard_normal((side.matrices, side.rows, case.k), np.float32)
+    if case.grouped_axis == _K:
+        x[..., -ALIGNMENT:] = 0  # The spread layout has room for a strip that no group fills.
     x[:, ::4] = np.abs(x[:, ::4])  # Sums that only grow show an accumulator of too few bits.
     element = side.element if isinstance(side.element, Element) else None
     rounded = x.astype(element.dtype if element else side.element)
@@ -104,16 +129,16 @@ def _draw(
     scales, outer = None, None
     if side.scale_type is not None:
         _, down, across = side.block
-        shape = (case.batch, ceil_div(side.rows, down), ceil_div(case.k, across))
+        shape = (side.matrices, ceil_div(side.rows, down), ceil_div(case.k, across))
         factors = np.exp2(random.uniform(-2, 1, shape)).astype(side.scale_type.dtype)
         if with_nan and down == 1:
-            factors[-1, 1, -1] = np.nan
+            factors[-1, 1, 0] = np.nan
         spread = factors.astype(np.float64)[:, np.arange(side.rows) // down]
         values *= spread[:, :, np.arange(case.k) // across]
         scales = factors.view(side.scale_type.storage)
-    if side.outer_rows:
-        outer = random.uniform(0.25, 1, (case.batch, side.outer_rows, 1)).astype(np.float32)
-        values *= outer
+    if side.outer_shape is not None:
+        outer = random.uniform(0.25, 1, (*side.outer_shape, 1)).astype(np.float32)
+        values = values * outer
     leaves: list[Any] = [data, scales, outer]
     return Operand(leaves[0], leaves[1], leaves[2], element, side.scale_type, side.block), values
 
