@@ -9,3 +9,10 @@ target_compile_definitions(_cpu PRIVATE JAXMMA_JAXLIB_VERSION="${JAXMMA_JAXLIB_V
 # flags, and the compiler must know that to vectorize the codecs' branches.
 target_compile_options(_cpu PRIVATE -Wall -Wextra -ffp-contract=off -fno-trapping-math)
 install(TARGETS _cpu LIBRARY DESTINATION jaxmma)
+
+option(JAXMMA_SANITIZE "Build the CPU module with AddressSanitizer and UBSan" OFF)
+if(JAXMMA_SANITIZE)
+  set(sanitizers -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
+  target_compile_options(_cpu PRIVATE ${sanitizers} -Og -g1)
+  target_link_options(_cpu PRIVATE ${sanitizers})
+endif()

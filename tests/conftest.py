@@ -1,8 +1,10 @@
 """One suite for every implementation that this machine can run.
 
-JAXMMA_REFERENCE_DATA  The folder of answers from outside implementations.
-JAXMMA_REQUIRE_GPU=1   Makes a missing GPU, or a build without kernels for it, an error.
-JAXMMA_TEST_KERNELS    Limits products to these kernels, as in "xla,sm90_fp8".
+JAXMMA_REFERENCE_DATA     The folder of answers from outside implementations.
+JAXMMA_REQUIRE_GPU=1      Makes a missing GPU, or a build without kernels for it, an error.
+JAXMMA_TEST_KERNELS       Limits products to these kernels, as in "xla,sm90_fp8".
+JAXMMA_TEST_INSTRUCTIONS  The CPU kernels to use: "avx512", "avx2" or "portable".
+JAXMMA_TEST_LARGE=1       Adds the CPU's tests of more than 2^31 elements, which take 5 GB.
 """
 
 import contextlib
@@ -21,6 +23,7 @@ pytest.register_assert_rewrite("machine", "oracle", "problems")
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU, and kernels built for it")
+    config.addinivalue_line("markers", "native: needs kernels for the default device, CPU or GPU")
     config.addinivalue_line("markers", "memcheck: a compact subset to run under compute-sanitizer")
     # pytest-xdist's default hands out long runs of neighbours, and the slow tests are neighbours.
     chosen = any(str(arg).startswith("--dist") for arg in config.invocation_params.args)
@@ -32,9 +35,20 @@ def pytest_generate_tests(metafunc):
     import machine
 
     if "implementation" in metafunc.fixturenames:
-        marks = [] if machine.refusal() else [pytest.mark.gpu]
-        native = [] if machine.native_refusal() else [pytest.param("native", marks=marks)]
-        metafunc.parametrize("implementation", ["xla", *native])
+        native = pytest.param("native", marks=pytest.mark.native)
+        metafunc.parametrize(
+            "implementation", ["xla"] if machine.native_refusal() else ["xla", native]
+        )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """On a GPU, `-m gpu` also selects the tests that any native backend can run."""
+    import machine
+
+    for item in items:
+        if item.get_closest_marker("native") and not machine.refusal():
+            item.add_marker(pytest.mark.gpu)
 
 
 def pytest_runtest_setup(item):
@@ -43,6 +57,8 @@ def pytest_runtest_setup(item):
     if os.environ.get("JAXMMA_REQUIRE_GPU") == "1" and (missing := machine.missing_kernels()):
         pytest.fail(f"JAXMMA_REQUIRE_GPU=1, but {missing}", pytrace=False)
     if item.get_closest_marker("gpu") and (reason := machine.refusal()):
+        pytest.skip(reason)
+    if item.get_closest_marker("native") and (reason := machine.native_refusal()):
         pytest.skip(reason)
 
 
@@ -68,6 +84,22 @@ def layer_products(reference_data):
     }
     x, w, dy = (tensors[name].astype(np.float32) for name in ("x", "w", "dy"))
     return {"forward": (x, w.T), "input gradient": (dy, w), "weight gradient": (x.T, dy.T)}
+
+
+@pytest.fixture
+def on_cpu():
+    """Runs a test on the CPU kernels, even beside a GPU."""
+    import jax
+
+    from jaxmma._src.backends.cpu import library
+    from jaxmma._src.backends.target import Target
+
+    if reason := library.unavailable(Target("cpu")):
+        pytest.skip(reason)
+    if "cpu" not in (jax.config.jax_platforms or "cpu"):
+        pytest.skip("JAX_PLATFORMS leaves out the CPU")
+    with jax.default_device(jax.local_devices(backend="cpu")[0]):
+        yield
 
 
 @pytest.fixture

@@ -1,6 +1,8 @@
 """Where the arrays lie in memory makes no difference."""
 
 import functools
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import jax
@@ -9,6 +11,7 @@ import pytest
 
 import families
 import jaxmma
+import machine
 import oracle
 from jaxmma._src import hooks
 from jaxmma._src.backends.cuda import dense, weight_only
@@ -54,6 +57,31 @@ def test_command_buffers_replay_on_new_buffers(kinds):
             np.testing.assert_allclose(values, problems[name].rhs.exact.T, 1e-6)
             np.testing.assert_array_equal(out, seen.setdefault(name, out), f"{kernel} {name}")
     assert_none(violations)
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("tokens", [1, 8, 200])
+def test_calls_from_eight_threads_at_once(tokens):
+    """Each thread has data of its own, so anything that two calls shared would show."""
+    kinds, threads = ("mxfp8", "nvfp4"), 8
+    data = [
+        (families.gaussian((tokens, 1024), i), np.ldexp(families.gaussian((1024, 520), 9 + i), i))
+        for i in range(threads)
+    ]
+    problems = [Problem.rounded(kinds, (x, w.T)) for x, w in data]
+    function = jax.jit(functools.partial(pipeline, kinds, problems[0]))
+    assert {"quantize", "dequantize"} <= set(machine.handlers(function.lower(*data[0])))
+    alone = [jax.device_get(function(*inputs)) for inputs in data]
+    assert_none({i: problems[i].violation(out) for i, (out, _) in enumerate(alone)})
+    start = threading.Barrier(threads)
+
+    def repeat(inputs, expected):
+        start.wait()
+        for _ in range(10):
+            jax.tree.map(np.testing.assert_array_equal, function(*inputs), expected)
+
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(repeat, data, alone))
 
 
 def test_misaligned_host_arrays(implementation):

@@ -44,7 +44,7 @@ class Call:
             return call
 
         with mock.patch.object(jax.ffi, "ffi_call", record):
-            machine.lower_for_cuda(function, *args)
+            jax.jit(lambda *args: function(*args)).lower(*args)
         return calls[-1]
 
     def error(self):
@@ -97,7 +97,7 @@ def check(call):
     assert call.error() is None, errors  # A fault on the device would make every later call fail.
 
 
-@pytest.mark.gpu
+@pytest.mark.native
 @pytest.mark.parametrize("kernel", plan.KERNELS)
 def test_products(kernel):
     machine.require_kernel(kernel)
@@ -114,7 +114,25 @@ def test_products(kernel):
     check(call)
 
 
-@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("role", "encoding", "complaint"),
+    [
+        ("rhs", {"element": 1, "scale": 0}, "the weights are not"),
+        ("rhs", {"block_length": 33}, "the weights are not"),
+        ("lhs", {"block_length": 33}, "the activations must"),
+    ],
+)
+def test_cpu_products_in_unknown_formats(on_cpu, role, encoding, complaint):
+    """These buffers agree with their attributes, but the kernel would read them otherwise."""
+    problem = Problem.drawn(("mxfp8", "mxfp8"), (2, 8, 96))
+    call = Call.recorded(problem.call, *problem.arrays)
+    wrong = call.attributes[role] | {name: np.int32(value) for name, value in encoding.items()}
+    assert (
+        complaint in dataclasses.replace(call, attributes=call.attributes | {role: wrong}).error()
+    )
+
+
+@pytest.mark.native
 @pytest.mark.parametrize(("format", "axis"), [("nvfp4", -1), ("fp8_row", -2)])
 def test_quantize(format, axis):
     def quantize(x, key):
@@ -123,7 +141,7 @@ def test_quantize(format, axis):
     check(Call.recorded(quantize, families.gaussian((BATCH, 136, 264)), np.uint32([0, 1])))
 
 
-@pytest.mark.gpu
+@pytest.mark.native
 @pytest.mark.parametrize(("format", "axis"), [("nvfp4", -1), ("fp8_128x128", -2)])
 def test_dequantize(format, axis):
     q = side(format, families.gaussian((BATCH, 136, 264)), axis).value

@@ -69,7 +69,7 @@ def test_vmap_over_typed_keys(implementation):
     np.testing.assert_array_equal(mapped.codes[1], rounded(x, "mxfp4", 2, implementation).codes)
 
 
-@pytest.mark.gpu
+@pytest.mark.native
 @pytest.mark.parametrize(
     ("format", "axis"),
     [
