@@ -21,7 +21,7 @@ SIZES = np.int32([40, 0, 70, 26])
 @pytest.mark.parametrize("kernel", [name for name in plan.KERNELS if plan.KERNELS[name].grouped])
 def test_products(kernel):
     machine.require_kernel(kernel)
-    pairs = [("nvfp4", "nvfp4"), ("mxfp8", "mxfp4"), ("fp8_1x128", "fp8_row")]
+    pairs = [("bfloat16", "nvfp4"), ("mxfp8", "mxfp4"), ("fp8_1x128", "fp8_1x128")]
     problems = (Problem.drawn(kinds, (4, 136, 264, 512)) for kinds in pairs)
     problem = next(problem for problem in problems if kernel in problem.kernels())
     with hooks.pin_kernel(kernel):

@@ -22,7 +22,7 @@ struct alignas(16) Strip {
 };
 
 struct alignas(16) GroupTotals {
-  uint32_t strips;
+  uint32_t strips;  // Before the first spare one. Only the lowest strips have others after it.
   uint32_t rows;
 };
 

@@ -33,13 +33,17 @@ Operand unscaled(const Operand& source, const void* data, Element element, int k
   return operand;
 }
 
+int matrices(const ProductCall& call, int side) {
+  return (side ? rhs_matrices : lhs_matrices)(call.product.out, call.groups);
+}
+
 cudaError_t decode(const ProductCall& call) {
   return launch_decode_gemm(call.product, call.stream, call.groups);
 }
 
 ffi::Error decode_gemm(const ProductCall& call) { return to_error(decode(call)); }
 
-ffi::Error fp8_gemm(const ProductCall& call, Tiling tiling) {
+ffi::Error fp8_gemm(const ProductCall& call, Tiling tiling, Result column_scales) {
   Reader reader;
   const Product& product = call.product;
   require_operands(reader, product, "must be FP8 with float32 scales", [](const Operand& operand) {
@@ -49,9 +53,17 @@ ffi::Error fp8_gemm(const ProductCall& call, Tiling tiling) {
     return traits(format.element).bits == 8 && operand.has_standard_blocks() &&
            (!operand.scales || blocks);
   });
+  ColumnScales turned{};
+  reader.require(tiling.width > 0 && tiling.width % 16 == 0, "the tiling", "is unknown");
+  if (reader.ok() && product.rhs.scales && product.rhs.encoding.block_rows == 1) {
+    turned.pitch = ceil_div(product.rhs.rows, tiling.width) * tiling.width;
+    turned.data = reader.array<float>("workspace", *column_scales, ffi::F32,
+                                      {matrices(call, 1), product.rhs.scale_columns, turned.pitch});
+    reader.require(is_aligned(turned.data), "workspace", "is not aligned");
+  }
   if (!reader.ok()) return reader.error();
   const bool aligned = has_aligned_rows(product.lhs) && has_aligned_rows(product.rhs);
-  return to_error(aligned ? launch_fp8_gemm(product, call.groups, tiling, call.stream)
+  return to_error(aligned ? launch_fp8_gemm(product, call.groups, tiling, call.stream, turned)
                           : decode(call));
 }
 
@@ -105,10 +117,6 @@ ffi::Error mx_fold(const ProductCall& call, Tiling tiling, Result lhs_folded, Re
   fold.lhs = {lhs_data, summaries, scales};
   fold.rhs = {rhs_data, summaries + lhs_rows, scales + lhs_rows};
   return to_error(fold_and_multiply(fold, tiling, call.stream));
-}
-
-int matrices(const ProductCall& call, int side) {
-  return (side ? rhs_matrices : lhs_matrices)(call.product.out, call.groups);
 }
 
 cudaError_t decode_and_multiply(const ProductCall& call, void* const* workspaces, Tiling tiling,
@@ -177,11 +185,11 @@ auto widening(Binding&& binding) {
 }
 
 JAXMMA_HANDLER(kDecodeGemm, Dense<decode_gemm>{}, bind_product());
-JAXMMA_HANDLER(kFp8Gemm, Dense<fp8_gemm>{}, tiled(bind_product()));
+JAXMMA_HANDLER(kFp8Gemm, Dense<fp8_gemm>{}, tiled(bind_product()).Ret<Buffer>());
 JAXMMA_HANDLER(kMxFold, Dense<mx_fold>{}, folding(bind_product()));
 JAXMMA_HANDLER(kBf16Gemm, Dense<bf16_gemm>{}, widening(bind_product()));
 JAXMMA_HANDLER(kGroupedDecodeGemm, Grouped<decode_gemm>{}, bind_grouped());
-JAXMMA_HANDLER(kGroupedFp8Gemm, Grouped<fp8_gemm>{}, tiled(bind_grouped()));
+JAXMMA_HANDLER(kGroupedFp8Gemm, Grouped<fp8_gemm>{}, tiled(bind_grouped()).Ret<Buffer>());
 JAXMMA_HANDLER(kGroupedMxFold, Grouped<mx_fold>{}, folding(bind_grouped()));
 JAXMMA_HANDLER(kGroupedBf16Gemm, Grouped<bf16_gemm>{}, widening(bind_grouped()));
 

@@ -64,10 +64,23 @@ struct Tiling {
   int32_t cluster;
 };
 
+// The scales of an rhs with blocks of one row, as [matrices, steps, pitch].
+struct ColumnScales {
+  float* data;
+  uint32_t pitch;  // The rows of rhs, in whole tiles.
+
+  JAXMMA_INLINE float* step(const Operand& rhs, int matrix, int index) const {
+    return data + (int64_t(matrix) * rhs.scale_columns + index) * pitch;
+  }
+};
+
+cudaError_t launch_column_scales(const Product& product, const Groups& groups, ColumnScales turned,
+                                 cudaStream_t stream);
+
 // These need 16-byte aligned rows. FP8 block scales are float32; bfloat16 operands have none.
 // Strips are as high as a cluster's tiles.
 cudaError_t launch_fp8_gemm(const Product& product, const Groups& groups, Tiling tiling,
-                            cudaStream_t stream);
+                            cudaStream_t stream, ColumnScales turned = {});
 cudaError_t launch_bf16_gemm(const Product& product, const Groups& groups, Tiling tiling,
                              bool promote, cudaStream_t stream);
 

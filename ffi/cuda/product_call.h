@@ -33,7 +33,8 @@ inline Groups read_groups(Reader& reader, Buffer sizes, Buffer table, GroupsAttr
   const auto [rows, height, contracted] = attribute;
   const int count = reader.dimension("group_sizes", sizes.element_count());
   reader.require(count > 0 && rows > 0, "the groups", "are empty");
-  if (!reader.require(height > 0 && height <= 256, "a strip", "has an impossible height"))
+  if (!reader.require(height >= 16 && height <= 256 && (height & (height - 1)) == 0, "a strip",
+                      "has an impossible height"))
     return {};
   const int capacity =
       reader.dimension("the table", contracted ? std::min(count, rows) * ceil_div(out_rows, height)

@@ -25,12 +25,6 @@ struct Barrier {
                                          cuda::ptx::space_shared, &state, bytes);
   }
 
-  // Arrives when this thread's `copy_async` calls have finished.
-  __device__ __forceinline__ void arrive_after_copies() {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this))
-                 : "memory");
-  }
-
   // Arrives at this barrier's twin in a block of the cluster. Unlike cuda::ptx's form, it does
   // not fence the whole cluster: the caller only gives back memory that it has finished reading.
   __device__ __forceinline__ void arrive_in_block(uint32_t rank) {

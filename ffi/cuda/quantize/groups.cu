@@ -56,10 +56,11 @@ __device__ void clear_rows(const Matrices& out, int64_t first, int64_t count) {
 }
 
 // Every warp adds up all the sizes, so that none waits for another, and writes a share of the rest.
+// The few-token kernel is quicker on half a strip. Such groups come last, to fill its final wave.
 __global__ void __launch_bounds__(kThreads) plan_kernel(const Groups groups, const Matrices out) {
   constexpr uint32_t kNoLimit = std::numeric_limits<int>::max();
   const uint32_t warp = grid_thread() / 32, warps = grid_threads() / 32, height = groups.height;
-  Allocator rows(groups.rows), places(kNoLimit), strips(groups.capacity);
+  Allocator rows(groups.rows), places(kNoLimit), strips(groups.capacity), last(groups.capacity);
   await_earlier_kernels();
   for (uint32_t base = 0; base < uint32_t(groups.count); base += 32) {
     const uint32_t group = base + threadIdx.x % 32;
@@ -76,14 +77,18 @@ __global__ void __launch_bounds__(kThreads) plan_kernel(const Groups groups, con
            empty &= empty - 1)
         clear_rows(out, int64_t(base + __ffs(empty) - 1) * out.rows, out.rows);
     }
-    Strip* own = groups.strips + strips.take(count);
+    const bool light = !groups.contracted && height == sm80::kFewTokens && size <= height / 2;
+    uint32_t in_front = light ? 0 : count, at_back = count - in_front;
+    const uint32_t front = strips.take(in_front), back = groups.capacity - 1 - last.take(at_back);
+    Strip* own = groups.strips + (light ? back : front);
     if (warp == 0 && exists) groups.spans[group] = span;
     for (uint32_t i = warp; i < count; i += warps)
       own[i] = {span.group, span.row + i * height, span.first, size};
   }
 
   if (grid_thread() == 0) *groups.totals = {strips.used(), rows.used()};
-  for (int64_t i = int64_t(strips.used()) + grid_thread(); i < groups.capacity; i += grid_threads())
+  for (int64_t i = int64_t(strips.used()) + grid_thread(); i < groups.capacity - last.used();
+       i += grid_threads())
     groups.strips[i] = {};
   if (!groups.contracted) clear_rows(out, rows.used(), groups.rows - rows.used());
 }

@@ -145,9 +145,8 @@ class Consumer {
       const int i = panel * Config::kPanel / 2 + j;
       float factor = Config::kScaled ? scales.factor(i) : 1.0f;
       if constexpr (Config::kPromotion == Promotion::kColumnScales) {
-        const float2 pair =
-            *reinterpret_cast<const float2*>(&shared_.column_scales[stage][Sums::column(i & ~1)]);
-        factor *= i % 2 ? pair.y : pair.x;
+        const float4 columns = shared_.column_scales[stage][i / 8 * 4 + threadIdx.x % 4];
+        factor *= i & 4 ? (i % 2 ? columns.w : columns.z) : (i % 2 ? columns.y : columns.x);
       }
       total.values[0][i] += factor * partial[j];
     }

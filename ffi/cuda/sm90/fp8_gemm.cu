@@ -4,9 +4,10 @@
 namespace jaxmma::sm90 {
 
 cudaError_t launch_fp8_gemm(const Product& product, const Groups& groups, Tiling tiling,
-                            cudaStream_t stream) {
-  if (product.rhs.scales && product.rhs.encoding.block_rows == 1) {
-    return launch_tiled<Fp8, Promotion::kColumnScales>(product, groups, tiling, stream);
+                            cudaStream_t stream, ColumnScales turned) {
+  if (turned.data) {
+    JAXMMA_TRY(launch_column_scales(product, groups, turned, stream));
+    return launch_tiled<Fp8, Promotion::kColumnScales>(product, groups, tiling, stream, turned);
   }
   if (product.lhs.scales || product.rhs.scales) {
     return launch_tiled<Fp8, Promotion::kBlockScales>(product, groups, tiling, stream);

@@ -13,14 +13,13 @@ namespace jaxmma::sm90 {
 template <class Config>
 __global__ void __launch_bounds__(kGemmThreads, 1)
     gemm_kernel(const __grid_constant__ GemmArguments arguments) {
-  constexpr bool kColumnScales = Config::kPromotion == Promotion::kColumnScales;
   auto& shared = shared_storage<typename Config::Storage>();
   const int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);
   if (threadIdx.x == 0) {
     ptx::prefetch_map(arguments.lhs);
     ptx::prefetch_map(arguments.rhs);
     for (int stage = 0; stage < Config::kStages; ++stage) {
-      shared.full[stage].initialize(kColumnScales ? 1 + 32 : 1);
+      shared.full[stage].initialize(1);
       shared.empty[stage].initialize(kConsumerWarps * arguments.cluster);
     }
     ptx::publish_to_async_units();
@@ -29,13 +28,10 @@ __global__ void __launch_bounds__(kGemmThreads, 1)
   await_earlier_kernels();
 
   if (warp >= kConsumerWarps) {
-    ptx::shrink_registers<kColumnScales ? 40 : 24>();
-    if (threadIdx.x == 32 * kConsumerWarps) produce_operands<Config>(arguments, shared);
-    if constexpr (kColumnScales) {
-      if (warp == kConsumerWarps + 1) produce_column_scales<Config>(arguments, shared);
-    }
+    ptx::shrink_registers<24>();
+    if (threadIdx.x == 32 * kConsumerWarps) produce<Config>(arguments, shared);
   } else {
-    ptx::grow_registers<kColumnScales ? 232 : 240>();
+    ptx::grow_registers<240>();
     Consumer<Config>(arguments, shared, warp).run();
   }
   // A block must not leave while its partner can still signal it.
@@ -45,7 +41,7 @@ __global__ void __launch_bounds__(kGemmThreads, 1)
 
 template <class Config>
 cudaError_t launch_gemm(const Product& product, const Groups& groups, Tiling tiling,
-                        cudaStream_t stream) {
+                        cudaStream_t stream, ColumnScales turned) {
   constexpr int kBytes = Config::Input::kBytes;
   const Matrices& out = product.out;
   GemmArguments arguments{
@@ -53,6 +49,7 @@ cudaError_t launch_gemm(const Product& product, const Groups& groups, Tiling til
       {},
       {},
       product,
+      turned,
       Scheduler(out, groups, tiling),
       int(ceil_div(int64_t(product.k) * kBytes, kStepBytes)),
       tiling.cluster,
@@ -80,11 +77,12 @@ cudaError_t launch_gemm(const Product& product, const Groups& groups, Tiling til
 
 template <class Input, Promotion kPromotion, bool kGrouped, int... kWidths>
 cudaError_t launch_widths(const Product& product, const Groups& groups, Tiling tiling,
-                          cudaStream_t stream) {
+                          cudaStream_t stream, ColumnScales turned) {
   cudaError_t status = cudaErrorInvalidConfiguration;
   auto launch_if_chosen = [&](auto width) {
     using Config = GemmConfig<Input, decltype(width)::value, kPromotion, kGrouped>;
-    if (tiling.width == width) status = launch_gemm<Config>(product, groups, tiling, stream);
+    if (tiling.width == width)
+      status = launch_gemm<Config>(product, groups, tiling, stream, turned);
   };
   if (tiling.cluster == 1 || tiling.cluster == 2)
     (launch_if_chosen(std::integral_constant<int, kWidths>{}), ...);
@@ -94,15 +92,16 @@ cudaError_t launch_widths(const Product& product, const Groups& groups, Tiling t
 // The tilings that jaxmma/_src/backends/cuda/tiles.py chooses from.
 template <class Input, Promotion kPromotion>
 cudaError_t launch_tiled(const Product& product, const Groups& groups, Tiling tiling,
-                         cudaStream_t stream) {
+                         cudaStream_t stream, ColumnScales turned = {}) {
   if constexpr (kPromotion == Promotion::kColumnScales) {  // At 256, only three stages would fit.
     return (groups ? launch_widths<Input, kPromotion, true, 128, 192>
                    : launch_widths<Input, kPromotion, false, 64, 128, 192>)(product, groups, tiling,
-                                                                            stream);
+                                                                            stream, turned);
   } else {
     return (groups ? launch_widths<Input, kPromotion, true, 128, 256>
                    : launch_widths<Input, kPromotion, false, 64, 128, 192, 256>)(product, groups,
-                                                                                 tiling, stream);
+                                                                                 tiling, stream,
+                                                                                 turned);
   }
 }
 

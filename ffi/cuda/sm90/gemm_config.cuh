@@ -45,7 +45,7 @@ struct GemmConfig {
   static_assert(kWidth % kStoreWidth == 0);
 
   static constexpr int kStageBytes = (kTileRows + kWidth) * kStepBytes;
-  static constexpr int kColumnScaleCount = kPromotion == Promotion::kColumnScales ? kWidth : 2;
+  static constexpr int kColumnScaleCount = kPromotion == Promotion::kColumnScales ? kWidth : 4;
   static constexpr int kStages =
       (kMaxSharedBytes - kConsumerWarps * sizeof(StoreBuffers)) /
       (kStageBytes + kColumnScaleCount * sizeof(float) + 2 * sizeof(ptx::Barrier));
@@ -54,7 +54,7 @@ struct GemmConfig {
     uint4 lhs[kStages][kTileRows * 8];
     uint4 rhs[kStages][kWidth * 8];
     StoreBuffers stores[kConsumerWarps];
-    alignas(8) float column_scales[kStages][kColumnScaleCount];
+    float4 column_scales[kStages][kColumnScaleCount / 4];
     ptx::Barrier full[kStages];
     ptx::Barrier empty[kStages];
   };
@@ -66,6 +66,7 @@ struct GemmArguments {
   CUtensorMap rhs;  // In half tiles: each block of a cluster loads one for both.
   CUtensorMap out;  // If `tensor_stores`.
   Product product;
+  ColumnScales column_scales;
   Scheduler scheduler;
   int steps;  // Unless there are groups.
   int cluster;

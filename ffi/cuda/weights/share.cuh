@@ -40,7 +40,7 @@ struct Share {
             end_slab};
   }
 
-  // Blocks are numbered by [strip, block of rows], so that the spare ones come last.
+  // Blocks are numbered by [strip, block of rows].
   __device__ __forceinline__ static Share grouped(const WeightProduct& product, uint32_t row_blocks,
                                                   const Strip* strips) {
     uint32_t index = blockIdx.x;

@@ -96,13 +96,19 @@ def _fp8_refusal(product: Product) -> str | None:
     return refusal or (_NOT_HIGHEST if product.tolerance is Tolerance.HIGHEST else None)
 
 
+def _has_column_scales(product: Product) -> bool:
+    return product.rhs.scales is not None and product.rhs.block[1] == 1
+
+
 def _fp8_tiles(product: Product) -> Sequence[tiles.Tile]:
-    per_column = product.rhs.scales is not None and product.rhs.block[1] == 1
-    return tiles.available(product, column_scales=per_column)
+    return tiles.available(product, _has_column_scales(product))
 
 
 def _run_fp8(product: Product, variant: Variant) -> Result:
-    return Result(_call_tiled("sm90_fp8", prepare(product), variant)[0])
+    (matrices, n, k), width = product.rhs.shape, tiles.Tile(*variant).width
+    shape = (matrices, ceil_div(k, 128), n + -n % width) if _has_column_scales(product) else (0,)
+    turned = jax.ShapeDtypeStruct(shape, jnp.float32)
+    return Result(_call_tiled("sm90_fp8", prepare(product), variant, [turned])[0])
 
 
 def _fold_refusal(product: Product) -> str | None:

@@ -27,11 +27,12 @@ def quantize(
     types = [table_type(groups, groups.capacity(ALIGNMENT))]
     for axis in (-1, -2):
         shape = groups.oriented_shape(x.shape[2], axis) if axis in wanted else (0, 0, 0)
+        outers = groups.count if has_outer and axis in wanted else 0
         types += [
             jax.ShapeDtypeStruct(formats.data_shape(format, shape), jnp.uint8),
             jax.ShapeDtypeStruct(formats.scales_shape(format, shape), format.scale.storage),
-            jax.ShapeDtypeStruct((groups.count * has_outer,), jnp.float32),
-            jax.ShapeDtypeStruct((groups.count * has_outer,), jnp.uint32),
+            jax.ShapeDtypeStruct((outers,), jnp.float32),
+            jax.ShapeDtypeStruct((outers,), jnp.uint32),
         ]
     size, divisor = (wanted[-2].hadamard if -2 in wanted else None) or Hadamard(1, 1)
     _, *results = jax.ffi.ffi_call("jaxmma_quantize_groups", types)(
