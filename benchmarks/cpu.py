@@ -1,6 +1,7 @@
 """Contenders of the CPU suite. Each has a baseline of its own, which `baselines` names."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -62,9 +63,10 @@ def float32(shape: Shape, k_major: bool = False) -> Contender:
     def arrange(x: jax.Array, w: jax.Array) -> Operands:
         return x.astype(jnp.float32), (w if k_major else w.T).astype(jnp.float32)
 
-    if k_major:
-        return _product(_FLOAT32_K_MAJOR, shape, None, arrange, lambda x, w: jnp.dot(x, w.T))
-    return _product(FLOAT32, shape, None, arrange, jnp.dot)
+    if not k_major:
+        return _product(FLOAT32, shape, None, arrange, jnp.dot)
+    call = functools.partial(lax.dot_general, dimension_numbers=K_MAJOR)
+    return _product(_FLOAT32_K_MAJOR, shape, None, arrange, call)
 
 
 def quantized(shape: Shape, format: str) -> Contender:

@@ -11,19 +11,18 @@ JAXMMA_STEP Ints larger(Ints x, Ints y) { return x > y ? x : y; }
 JAXMMA_STEP int32_t magnitude_bits(float x) { return to_bits(x) & 0x7FFFFFFF; }
 JAXMMA_STEP Ints magnitude_bits(Floats x) { return Ints(x) & 0x7FFFFFFF; }
 
-// `encode` for a vector. A magnitude is added to a float whose last bit is worth one step, and
-// whose low bits already hold the code of the magnitude's exponent.
+// `encode` for a vector's magnitudes. Each is added to a float whose last bit is worth one step,
+// and whose low bits already hold the code of the magnitude's exponent.
 template <Element kElement>
 JAXMMA_STEP Ints encode_nearest(Floats x) {
   constexpr ElementTraits kType = traits(kElement);
   constexpr int kDropped = 23 - kType.mantissa_bits, kLowest = (128 - kType.bias) << 23;
-  constexpr int kSign = 1 << (kType.bits - 1);
   const Ints magnitude = smaller(magnitude_bits(x), Ints{} + int32_t(to_bits(kType.largest)));
   const Ints exponent = larger(magnitude & int32_t(kInfinityBits), Ints{} + kLowest);
   const Ints addend =
       exponent + (exponent >> kDropped) + ((kDropped << 23) - (kLowest >> kDropped));
   const Ints rounded = Ints(Floats(magnitude) + Floats(addend));
-  return (rounded & (kSign - 1)) | (Ints(x) >> 31 & kSign);
+  return rounded & 0x7F;
 }
 
 template <int kBits>

@@ -25,6 +25,7 @@ class Blocks {
   static constexpr Element kElement = Format::kElement;
   static constexpr ScaleType kScale = Format::kScale;
   static constexpr int kLength = standard_block_length(kScale);
+  static constexpr int kSign = 1 << (traits(kElement).bits - 1);
   static constexpr int kMost = kTileElements / kLength;
 
  public:
@@ -135,12 +136,13 @@ class Blocks {
     }
   }
 
-  // Calls use(column, vectors) on each group of a row's scaled values, and fetches the next row.
+  // Calls use(column, vectors) on each group of a row's scaled values, and fetches the next band.
   template <class Use>
   JAXMMA_STEP void scale_row(int row, Use use) const {
     const Matrices input = q_.input;
     const int64_t size = q_.transposed ? 0 : bytes_of(input.element, 1);
-    const int64_t next = offset_of(input, tile_.batch, tile_.row + row + 1, tile_.column);
+    const int64_t next =
+        offset_of(input, tile_.batch, int64_t(tile_.row) + row + tile_.rows, tile_.column);
     const float* values = values_ + row * across_ * kLength;
     const float* factors = factors_ + row * across_;
     for (size_t first = 0, width = across_ * kLength; first < width; first += kGroup) {
@@ -162,7 +164,7 @@ class Blocks {
       Ints words[kGroup / kLanes];
       JAXMMA_UNROLL
       for (int i = 0; i < kGroup / kLanes; ++i) words[i] = encode_nearest<kElement>(group[i]);
-      narrow(words, codes + first);
+      narrow(words, group, kSign, codes + first);
     });
   }
 
@@ -176,11 +178,7 @@ class Blocks {
     const RowNoise row_noise(q_.seed + 2 * int64_t(tile_.batch), tile_.row + row);
     draw_noise(row_noise, tile_.column, width, noise);
     for (int i = 0; i < width; ++i) words[i] = encode(kElement, scaled[i], noise[i]);
-    for (int first = 0; first < width; first += kGroup) {
-      Ints group[kGroup / kLanes];
-      for (int i = 0; i < kGroup; i += kLanes) group[i / kLanes] = load<Ints>(words + first + i);
-      narrow(group, codes + first);
-    }
+    for (int i = 0; i < width; ++i) codes[i] = words[i];
   }
 
   void encode_row(int row) const {
@@ -206,11 +204,13 @@ class Blocks {
   float factors_[kMost];  // Each multiplies an MX block, or divides another.
 };
 
+constexpr int kBandElements = 2048;
+
 // Where it can, a tile goes through the steps a few rows at a time, in the first-level cache.
 template <class Format>
 void quantize_bands(const Quantization& q, const Tile& tile) {
   const bool whole = q.transposed || q.format.block_rows > 1;
-  const int height = whole ? tile.rows : kLongestRun / round_up(tile.columns, 128);
+  const int height = whole ? tile.rows : kBandElements / round_up(tile.columns, 128);
   for (int row = 0; row < tile.rows; row += height) {
     const Tile band{tile.batch, tile.row + row, tile.column, std::min(height, tile.rows - row),
                     tile.columns};

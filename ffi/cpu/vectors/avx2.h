@@ -27,11 +27,17 @@ JAXMMA_STEP Floats widen(const uint16_t* bfloat16) {
   return Floats(_mm256_shuffle_epi8(in_both_halves(bfloat16), places));
 }
 
-JAXMMA_STEP void narrow(const Ints* words, uint8_t* bytes) {
-  const __m256i first = _mm256_packus_epi32(__m256i(words[0]), __m256i(words[1]));
-  const __m256i second = _mm256_packus_epi32(__m256i(words[2]), __m256i(words[3]));
-  const __m256i order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
-  store(bytes, _mm256_permutevar8x32_epi32(_mm256_packus_epi16(first, second), order));
+// Saturation keeps the sign of a word, and the value of a code.
+template <class Vector>
+JAXMMA_STEP __m256i saturate_to_bytes(const Vector* words) {
+  return _mm256_packs_epi16(_mm256_packs_epi32(__m256i(words[0]), __m256i(words[1])),
+                            _mm256_packs_epi32(__m256i(words[2]), __m256i(words[3])));
+}
+
+JAXMMA_STEP void narrow(const Ints* words, const Floats* signs, int sign, uint8_t* bytes) {
+  const __m256i negative = _mm256_cmpgt_epi8(__m256i{}, saturate_to_bytes(signs));
+  const __m256i codes = saturate_to_bytes(words) | (negative & _mm256_set1_epi8(sign));
+  store(bytes, _mm256_permutevar8x32_epi32(codes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
 }
 
 template <Element kElement>

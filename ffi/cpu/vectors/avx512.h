@@ -18,8 +18,11 @@ JAXMMA_STEP Floats widen(const uint16_t* bfloat16) {
   return Floats(_mm512_slli_epi32(_mm512_cvtepu16_epi32(load<__m256i>(bfloat16)), 16));
 }
 
-JAXMMA_STEP void narrow(const Ints* words, uint8_t* bytes) {
-  for (int i : {0, 1}) store(bytes + i * kLanes, _mm512_cvtepi32_epi8(__m512i(words[i])));
+JAXMMA_STEP void narrow(const Ints* words, const Floats* signs, int sign, uint8_t* bytes) {
+  for (int i : {0, 1}) {
+    const Ints codes = words[i] | (Ints(signs[i]) >> 31 & sign);
+    store(bytes + i * kLanes, _mm512_cvtepi32_epi8(__m512i(codes)));
+  }
 }
 
 template <Element kElement>

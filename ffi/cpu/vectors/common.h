@@ -3,7 +3,7 @@
 //   Floats, Ints     vectors of kLanes
 //   multiply_add     a * b + c
 //   sum              of a vector's lanes, and likewise largest_lane
-//   narrow           kGroup codes from lanes to bytes
+//   narrow           kGroup codes from lanes to bytes, which gain the bit `sign` from floats
 //   widen            bfloat16 to a vector
 //   decode_chunk     16 codes in order, as their values over `shrinkage`, a power of two
 //   Fp4Slab          a faster way to decode a slab of FP4 in some other order, or void

@@ -18,9 +18,11 @@ JAXMMA_STEP Floats widen(const uint16_t* bfloat16) {
   return Floats(__builtin_convertvector(load<Narrow>(bfloat16), Wide) << 16);
 }
 
-JAXMMA_STEP void narrow(const Ints* words, uint8_t* bytes) {
+JAXMMA_STEP void narrow(const Ints* words, const Floats* signs, int sign, uint8_t* bytes) {
   int32_t lanes[kGroup];
-  memcpy(lanes, words, sizeof(lanes));
+  for (int i = 0; i < kGroup / kLanes; ++i) {
+    store(lanes + i * kLanes, words[i] | (Ints(signs[i]) >> 31 & sign));
+  }
   for (int i = 0; i < kGroup; ++i) bytes[i] = lanes[i];
 }
 
