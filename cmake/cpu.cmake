@@ -1,5 +1,11 @@
 # jaxmma._cpu
 
+if(MSVC)
+  message(STATUS "jaxmma: no CPU kernels, which need the vector extensions of GCC or Clang")
+  install(CODE "")
+  return()
+endif()
+
 file(GLOB cpu_sources CONFIGURE_DEPENDS ffi/cpu/*.cc)
 nanobind_add_module(_cpu NOMINSIZE NB_SUPPRESS_WARNINGS ${cpu_sources})
 target_include_directories(_cpu PRIVATE ffi)

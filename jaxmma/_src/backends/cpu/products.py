@@ -74,11 +74,6 @@ WEIGHT_ONLY = Kernel(
 )
 
 
-def _decode_refusal(product: Product) -> str | None:
-    known = any(operand.has_standard_blocks for operand in product.operands)
-    return None if known else "needs an operand of narrow elements in standard blocks"
-
-
 def _decoded(operand: Operand) -> Operand:
     if not operand.has_standard_blocks:
         return operand
@@ -93,10 +88,9 @@ def _run_decode(product: Product, variant: Variant) -> Result:
 
 DECODE = Kernel(
     "cpu_decode",
-    "decodes the operands natively, and multiplies them with lax.dot_general",
+    "decodes operands in a known format natively, and multiplies with lax.dot_general",
     unavailable=library.unavailable,
     run=_run_decode,
-    refusal=_decode_refusal,
 )
 
 KERNELS = (WEIGHT_ONLY, DECODE)
