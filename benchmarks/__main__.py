@@ -40,6 +40,7 @@ def _parser() -> argparse.ArgumentParser:
     add_list("--suite", "suites", help, choices=suites.SUITES)
     add_list("--format", "formats", "only these formats", choices=FORMATS, metavar="FORMAT")
     patterns = {"dense": "MxNxK", "quantize": "ROWSxCOLUMNS", "decode": "NxK", "cpu": "NxK"}
+    patterns["ragged"] = "GxMxNxK"
     for suite, pattern in patterns.items():
         help = f"any shapes, in place of the {suite} suite's own"
         add_list(f"--{suite}-shape", f"{suite}_shapes", help, type=_shape(pattern), metavar=pattern)
@@ -69,6 +70,9 @@ def main() -> int:
     chosen = {f.name: options[f.name] for f in dataclasses.fields(suites.Selection)}
     selection = suites.Selection(**{name: value for name, value in chosen.items() if value})
     names = list(dict.fromkeys(options["suites"] or suites.DEFAULT_SUITES))
+
+    if any(m % count for count, m, _, _ in selection.ragged_shapes):
+        parser.error("--ragged-shape needs a G that divides M, for the evenly split baseline")
 
     clock = time.monotonic()
     planned = [(name, *race) for name in names for race in suites.SUITES[name](selection)]

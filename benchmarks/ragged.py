@@ -34,7 +34,7 @@ def group_sizes(shape: Shape, skewed: bool) -> np.ndarray[Any, Any]:
     count, rows = shape[:2]
     shares = np.random.default_rng(0).permutation(np.linspace(1, SKEW if skewed else 1, count))
     ends = np.round(np.cumsum(shares) / shares.sum() * rows)
-    return np.diff(ends, prepend=0).astype(np.int32)
+    return np.asarray(np.diff(ends, prepend=0), np.int32)
 
 
 def batched(shape: Shape, training: bool) -> Contender:

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
 
-from benchmarks import conversions, cpu, machine, peers, products, training
+from benchmarks import conversions, cpu, machine, peers, products, ragged, training
 from benchmarks.harness import Contender
 from jaxmma import Recipe
 
@@ -38,6 +38,12 @@ LAYER_RECIPES = ("mxfp8", "fp8", "nvfp4")
 STEP_SHAPES = ((16384, 4096),)  # Tokens, width
 STEP_RECIPES = ("mxfp8", "fp8")
 
+RAGGED_SHAPES = ((8, 16384, 4096, 4096), (32, 256, 5760, 2880))  # G, M, N, K
+RAGGED_PAIRS = (("fp8_1x128", "fp8_128x128"), ("mxfp8", "mxfp8"))
+RAGGED_WEIGHTS = ((None, "mxfp4"),)
+RAGGED_RECIPES = ("mxfp8", "fp8")
+_MANY_TOKENS_IN_A_GROUP = 256
+
 CPU_SHAPES = ((4096, 4096),)  # N, K
 CPU_FORMATS = ("mxfp4", "nvfp4", "mxfp8")
 CPU_FEW_TOKENS, CPU_MANY_TOKENS = (1, 8), 512
@@ -57,10 +63,14 @@ class Selection:
     tokens: Sequence[int] = DECODE_TOKENS
     layer_shapes: Sequence[tuple[int, int, int]] = LAYER_SHAPES
     step_shapes: Sequence[tuple[int, int]] = STEP_SHAPES
+    ragged_shapes: Sequence[tuple[int, int, int, int]] = RAGGED_SHAPES
     cpu_shapes: Sequence[tuple[int, int]] = CPU_SHAPES
 
     def wants(self, format: str) -> bool:
         return not self.formats or format in self.formats
+
+    def wants_recipe(self, name: str) -> bool:
+        return self.wants(str(Recipe.named(name).activations))
 
 
 Races = Iterator[tuple[tuple[int, ...], list[Contender]]]  # Each with its shape.
@@ -115,7 +125,7 @@ def _decode_formats(tokens: int, extra: bool) -> Sequence[str]:
 
 def train(selection: Selection) -> Races:
     def entrants(recipes: Sequence[str]) -> list[str | None]:
-        wanted = [name for name in recipes if selection.wants(str(Recipe.named(name).activations))]
+        wanted = list(filter(selection.wants_recipe, recipes))
         return [None, *wanted] if wanted else []
 
     if recipes := entrants(LAYER_RECIPES):
@@ -124,6 +134,30 @@ def train(selection: Selection) -> Races:
     if recipes := entrants(STEP_RECIPES):
         for step in selection.step_shapes:
             yield step, [training.step(step, recipe) for recipe in recipes]
+
+
+def _ragged_baselines(selection: Selection, shape: ragged.Shape, trains: bool) -> list[Contender]:
+    lax = [] if "lax" in selection.skipped_peers else [ragged.lax_ragged_dot(shape, trains)]
+    return [ragged.batched(shape, trains), *lax]
+
+
+def _has_many_tokens(shape: ragged.Shape) -> bool:
+    return shape[1] >= _MANY_TOKENS_IN_A_GROUP * shape[0]
+
+
+def ragged_products(selection: Selection) -> Races:
+    for shape in selection.ragged_shapes:
+        pairs = RAGGED_PAIRS if _has_many_tokens(shape) else RAGGED_WEIGHTS
+        cases = itertools.product((p for p in pairs if selection.wants(p[1])), (False, True))
+        if race := [ragged.quantized(shape, *pair, skewed) for pair, skewed in cases]:
+            yield shape, _ragged_baselines(selection, shape, trains=False) + race
+
+
+def ragged_layers(selection: Selection) -> Races:
+    for shape in filter(_has_many_tokens, selection.ragged_shapes):
+        cases = itertools.product(filter(selection.wants_recipe, RAGGED_RECIPES), (False, True))
+        if race := [ragged.layer(shape, *case) for case in cases]:
+            yield shape, _ragged_baselines(selection, shape, trains=True) + race
 
 
 def on_cpu(selection: Selection) -> Races:
@@ -149,6 +183,8 @@ SUITES: dict[str, Callable[[Selection], Races]] = {
     "quantize": quantize,
     "decode": decode,
     "train": train,
+    "ragged": ragged_products,
+    "ragged-train": ragged_layers,
     "cpu": on_cpu,
 }
 DEFAULT_SUITES = tuple(name for name in SUITES if name != "cpu")

@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Callable, Iterable, Sequence
 
-from benchmarks import conversions, cpu, suites, training
+from benchmarks import conversions, cpu, ragged, suites, training
 from benchmarks.harness import DISPATCH_BOUND, Timing
 from benchmarks.peers import CUBLASLT
 from benchmarks.products import BASELINE, scanned_name
@@ -125,6 +125,24 @@ def train(races: Sequence[Race]) -> str:
     return _table(caption, ["case", "recipe", "kernel", "time", "spread", "peak GiB"], rows)
 
 
+def ragged_cases(races: Sequence[Race]) -> str:
+    rows = []
+    for race in races:
+        entrants = names([race])
+        for name in entrants:
+            if name in map(ragged.skewed_name, entrants):
+                continue
+            both = name, ragged.skewed_name(name)
+            cells = (_product_cell(race, each, lambda t: f"{t.microseconds:.0f}") for each in both)
+            kernel, spread = _kernels([race], name), _widest_spread([race], *both)
+            rows.append([shape_name(race.shape), name, kernel, *cells, spread])
+    caption = (
+        "Microseconds (speed-up over an evenly split, batched bfloat16 product). The largest "
+        f"skewed group has {ragged.SKEW} times the rows of the smallest."
+    )
+    return _table(caption, ["G x M x N x K", "case", "kernel", "even", "skewed", "spread"], rows)
+
+
 def on_cpu(races: Sequence[Race]) -> str:
     rows = []
     for race in races:
@@ -159,6 +177,8 @@ TABLES: dict[str, Callable[[Sequence[Race]], str]] = {
     "quantize": quantize,
     "decode": decode,
     "train": train,
+    "ragged": ragged_cases,
+    "ragged-train": ragged_cases,
     "cpu": on_cpu,
 }
 

@@ -91,7 +91,7 @@ def _checked_sizes(group_sizes: Any, lhs: tuple[int, ...], rhs: tuple[int, ...])
         )
     if sizes.size and not jnp.issubdtype(sizes.dtype, jnp.integer):
         raise TypeError(f"group_sizes has dtype {sizes.dtype}; expected integers")
-    if sizes.size and jnp.iinfo(sizes.dtype).max > checks.MAX_DIMENSION:
+    if sizes.size and np.iinfo(sizes.dtype).max > checks.MAX_DIMENSION:
         sizes = sizes.clip(0, sizes.dtype.type(checks.MAX_DIMENSION))
     return sizes.astype(jnp.int32)
 

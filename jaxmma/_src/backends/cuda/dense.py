@@ -142,7 +142,7 @@ def _run_fold(product: Product, variant: Variant) -> Result:
 def _rows_of_tiles(product: Product) -> jax.Array:
     """How many rows of decode tiles the output has."""
     if product.groups is None:
-        return jnp.int32(products.most_strips(product, _DECODE_TILE))
+        return jnp.asarray(products.most_strips(product, _DECODE_TILE), jnp.int32)
     rows = product.groups.bounds()[1]
     if product.contracts_groups:
         rows = jnp.where(rows > 0, product.shape[1], 0)

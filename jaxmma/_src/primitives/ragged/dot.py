@@ -109,13 +109,17 @@ def _transpose(cotangents: Sequence[Any], *leaves: Any, **params: Any) -> list[A
 
     if groups.contracted:
         rows = groups.collect(spread_values(rhs if left else lhs, groups)[0])[None]
-        gradient = product(Operand(rows), Operand(cotangent if left else cotangent.mT), False)
+        gradient = product(
+            Operand(rows), Operand(cotangent if left else cotangent.mT), contracted=False
+        )
         results[index] = spread_columns(Operand(gradient), groups).data
     elif left:
-        results[index] = product(Operand(cotangent), turned(rhs, tolerance, implementation), False)
+        results[index] = product(
+            Operand(cotangent), turned(rhs, tolerance, implementation), contracted=False
+        )
     else:
-        columns = (spread_columns(operand, groups) for operand in (Operand(cotangent), lhs))
-        results[index] = product(*columns, contracted=True)
+        errors, inputs = (spread_columns(x, groups) for x in (Operand(cotangent), lhs))
+        results[index] = product(errors, inputs, contracted=True)
     return results
 
 

@@ -40,7 +40,8 @@ def quantize_orientations(
     if seeds is not None:
         seeds = seeding.for_shard(seeds, tuple(sorted(seeding.varying_axes(x))))
     seed_of = {} if seeds is None else {axis: seeds[axis] for axis in roundings}
-    operands, fusable = {}, []
+    operands: dict[int, Operand] = {}
+    fusable = []
     for axis, rounding in roundings.items():
         format, hadamard = rounding.format, rounding.hadamard
         if format is None:
@@ -60,7 +61,9 @@ def quantize_orientations(
         for each, own in zip(fusable, dense._shares(leaves, fusable), strict=True):
             format, axis = each.how.format, each.how.axis
             operands[axis] = Operand(
-                *own,
+                own[0],
+                own[1],
+                own[2] if formats.has_tensor_scale(format) else None,
                 element=format.element,
                 scale_type=format.scale,
                 block=(1, 1, format.block[1] or 0),

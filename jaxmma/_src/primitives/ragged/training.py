@@ -151,8 +151,8 @@ def _transpose(
             residual = dot.spread_columns(residual, groups)
         elif layer.constant == 1:
             residual = turned(residual, tolerance, layer.unpinned)
-        pair = (residual, along[-2]) if side else (along[-1], residual)
-        product = Product(*pair, tolerance, changes[side].aval.dtype, groups.along(side == 1))
+        lhs, rhs = (residual, along[-2]) if side else (along[-1], residual)
+        product = Product(lhs, rhs, tolerance, changes[side].aval.dtype, groups.along(side == 1))
         gradient, tally = dot.multiply(product, layer.unpinned)
         hooks.report_rescues(tally)
         results[0 if changes[0] is None else side] = gradient
