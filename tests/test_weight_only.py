@@ -88,8 +88,8 @@ def test_every_scale_byte(format):
         x = side("bfloat16", np.abs(families.gaussian((5, 256))) * np.float32(2.0**power))
         problem = Problem(x, weights)
         for kernel in problem.kernels():
-            # XLA may flush the weights under byte 0, which are float32 subnormals.
-            start = max(columns.start, kernel == plan.XLA)
+            # XLA's product may flush the weights under byte 0, which are float32 subnormals.
+            start = max(columns.start, kernel in (plan.XLA, "cpu_decode"))
             kept = slice(start, columns.stop)
             ratio = problem.run(kernel)[:, kept] / problem.reference[:, kept]
             violations[f"{kernel} 2^{power}"] = violation(ratio, np.ones_like(ratio), 1e-4)

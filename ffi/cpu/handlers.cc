@@ -128,17 +128,15 @@ InstructionSet list(const char* name) {
 std::vector<InstructionSet> instruction_sets() {
   std::vector<InstructionSet> sets;
 #ifdef __x86_64__
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
+    sets.push_back(list<kAvx512>("avx512"));
+  }
   // Every processor with these two has F16C, which older compilers cannot ask about.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
     sets.push_back(list<kAvx2>("avx2"));
   }
 #endif
   sets.push_back(list<kPortable>("portable"));
-#ifdef __x86_64__
-  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
-    sets.push_back(list<kAvx512>("avx512"));
-  }
-#endif
   return sets;
 }
 
