@@ -40,9 +40,8 @@ def kernels():
 
 def require_kernel(name):
     if name not in kernels():
-        pytest.skip(
-            refusal(plan.KERNELS[name].unavailable) or f"JAXMMA_TEST_KERNELS leaves out {name}"
-        )
+        reason = name != plan.XLA and refusal(plan.KERNELS[name].unavailable)
+        pytest.skip(reason or f"JAXMMA_TEST_KERNELS leaves out {name}")
 
 
 def handlers(lowered):
