@@ -149,7 +149,7 @@ def ragged_products(selection: Selection) -> Races:
     for shape in selection.ragged_shapes:
         pairs = RAGGED_PAIRS if _has_many_tokens(shape) else RAGGED_WEIGHTS
         cases = itertools.product((p for p in pairs if selection.wants(p[1])), (False, True))
-        if race := [ragged.quantized(shape, *pair, skewed) for pair, skewed in cases]:
+        if race := [ragged.quantized(shape, a, b, skewed) for (a, b), skewed in cases]:
             yield shape, _ragged_baselines(selection, shape, trains=False) + race
 
 
