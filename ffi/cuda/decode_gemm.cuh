@@ -178,7 +178,8 @@ __global__ void __launch_bounds__(kDecodeThreads, kDecodeBlocks<Multiplier>)
     }
     origin.row += Multiplier::warp_row();
     origin.column += Multiplier::warp_column();
-    OuterScales<typename Multiplier::Sums> outer;
+    OuterScales<typename Multiplier::Sums>
+        outer{};  // Or its registers stay taken all through the loop.
     outer.load(product, origin);
     outer.apply(product, total);
     store_directly(total, product.out, origin, origin.end_row);
