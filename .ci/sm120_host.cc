@@ -216,7 +216,7 @@ void check_byte_selectors(int block_length) {
   constexpr Instruction mma = Mma::instruction();
   for (int k = 0; k < kStep; ++k) {
     const int slice = k / mma.k(), selector = Layout::byte_selector(slice);
-    const int byte = mma.scale_byte(selector, k % mma.k() * mma.container_bits() / 32);
+    const int byte = selector + mma.block_of(k % mma.k() * mma.container_bits() / 32);
     expect(selector < 4 && selector % (mma.k() / block_length) == 0, "a valid selector", mma);
     expect(slice / Layout::kSlicesPerWord * 4 + byte == k / block_length, "a scale's byte", mma);
   }

@@ -192,4 +192,4 @@ def test_a_wrong_scale_lane_fails(kernel, kinds):
     assert machine.handlers(program) == [f"{kernel}_wrong_lane"]
     out = program.compile()(*problem.arrays)
     assert np.isfinite(out).all()
-    assert "whole" in problem.violation(out)
+    assert "whole" in str(problem.violation(out))

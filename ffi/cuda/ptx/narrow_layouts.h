@@ -30,9 +30,9 @@ struct Instruction {
     return element == Element::kE2M1 && container_bits() == 8 ? 2 : 0;
   }
 
-  // The byte of a scale register that multiplies a word of its row.
-  JAXMMA_INLINE constexpr int scale_byte(int byte_selector, int word) const {
-    return byte_selector + word * scales_per_row() / kMmaRowWords;
+  // The block that holds a word of a row. Its scale is that many bytes past the byte selector.
+  JAXMMA_INLINE constexpr int block_of(int word) const {
+    return word * scales_per_row() / kMmaRowWords;
   }
 };
 

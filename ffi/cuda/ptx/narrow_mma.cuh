@@ -44,8 +44,8 @@ __device__ __forceinline__ void multiply(Mma<kKind, kLhs, kRhs, kScale> mma, flo
                                          uint2 b, uint32_t a_scales, uint32_t b_scales,
                                          uint16_t byte_selector) {
   if constexpr (kModelled && kKind != MmaKind::kSm89) {
-    const float4 sums = model::multiply(mma.instruction(), {d[0], d[1], d[2], d[3]}, a, b, a_scales,
-                                        b_scales, byte_selector);
+    const float4 sums = model::multiply<decltype(mma)>({d[0], d[1], d[2], d[3]}, a, b, a_scales,
+                                                       b_scales, byte_selector);
     d[0] = sums.x, d[1] = sums.y, d[2] = sums.z, d[3] = sums.w;
   } else if constexpr (kScale == ScaleType::kNone) {
     asm("mma.sync.aligned%10.f32%11%12.f32 "

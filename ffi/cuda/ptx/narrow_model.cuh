@@ -9,14 +9,12 @@
 namespace jaxmma::ptx::model {
 
 // Every lane must ask for the same index.
-__device__ __forceinline__ uint32_t fetch(uint4 registers, Holder holder) {
-  const uint32_t even = holder.index & 2 ? registers.z : registers.x;
-  const uint32_t odd = holder.index & 2 ? registers.w : registers.y;
-  return __shfl_sync(kWholeWarp, holder.index & 1 ? odd : even, holder.lane);
+__device__ __forceinline__ float fetch(const float* registers, Holder holder) {
+  return __shfl_sync(kWholeWarp, registers[holder.index], holder.lane);
 }
 
-__device__ __forceinline__ double element_value(Instruction mma, Element element, uint32_t word,
-                                                int index) {
+__device__ __forceinline__ float element_value(Instruction mma, Element element, uint32_t word,
+                                               int index) {
   const int bits = mma.container_bits(), shift = mma.code_shift(element);
   const uint32_t container = word >> index * bits & ((1u << bits) - 1);
   const uint32_t code = container >> shift & ((1u << traits(element).bits) - 1);
@@ -31,39 +29,51 @@ __device__ __forceinline__ double scale_value(Instruction mma, uint32_t scales, 
   return is_signed ? from_bits(kNanBits) : decode_scale(mma.scale, code);
 }
 
-// The ISA leaves the rounding open. This rounds once, towards zero, as tensor cores do.
-inline __device__ __noinline__ float4 multiply(Instruction mma, float4 addends, uint4 lhs,
-                                               uint2 rhs, uint32_t lhs_scales, uint32_t rhs_scales,
-                                               int byte_selector) {
+// Adds the unscaled products of each block of K to a lane's four sums for that block.
+__device__ __forceinline__ void multiply_blocks(Instruction mma, uint4 lhs, uint2 rhs,
+                                                float (*sums)[4]) {
   const int lane = threadIdx.x % 32;
-  double sums[2][2] = {{addends.x, addends.y}, {addends.z, addends.w}};
 #pragma unroll 1
-  for (int word = 0; word < kMmaRowWords; ++word) {
-    const int byte = mma.scale_byte(byte_selector, word);
-    uint32_t a[2], b[2];
-    double a_scale[2], b_scale[2];
+  for (int index = 0; index < mma.k() / kMmaRowWords; ++index) {
+    auto a_value = [&](uint32_t word) { return element_value(mma, mma.lhs, word, index); };
+    auto b_value = [&](uint32_t word) { return element_value(mma, mma.rhs, word, index); };
+    const float a[] = {a_value(lhs.x), a_value(lhs.y), a_value(lhs.z), a_value(lhs.w)};
+    const float b[] = {b_value(rhs.x), b_value(rhs.y)};
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const int row = sum_row(lane, 2 * i), column = sum_column(lane, i);
-      a[i] = fetch(lhs, lhs_holder(row, word));
-      b[i] = fetch({rhs.x, rhs.y}, rhs_holder(column, word));
-      a_scale[i] = scale_value(mma, lhs_scales, lhs_scale_lane(row), byte);
-      b_scale[i] = scale_value(mma, rhs_scales, rhs_scale_lane(column), byte);
-    }
-#pragma unroll 1
-    for (int index = 0; index < mma.k() / kMmaRowWords; ++index) {
+    for (int word = 0; word < kMmaRowWords; ++word) {
+      float rows[2], columns[2];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        sums[i / 2][i % 2] += (element_value(mma, mma.lhs, a[i / 2], index) * a_scale[i / 2]) *
-                              (element_value(mma, mma.rhs, b[i % 2], index) * b_scale[i % 2]);
+      for (int i = 0; i < 2; ++i) {
+        rows[i] = fetch(a, lhs_holder(sum_row(lane, 2 * i), word));
+        columns[i] = fetch(b, rhs_holder(sum_column(lane, i), word));
       }
+#pragma unroll
+      for (int i = 0; i < 4; ++i) sums[mma.block_of(word)][i] += rows[i / 2] * columns[i % 2];
     }
   }
-  auto round = [](double sum) {
-    const float nearest = float(sum);
-    return isinf(nearest) ? nearest : __double2float_rz(sum);
+}
+
+// The ISA leaves the rounding open. This truncates the new sum, as tensor cores do.
+template <class Mma>
+__device__ __noinline__ float4 multiply(float4 addends, uint4 lhs, uint2 rhs, uint32_t lhs_scales,
+                                        uint32_t rhs_scales, int byte_selector) {
+  constexpr Instruction mma = Mma::instruction();
+  constexpr int kBlocks = mma.block_scaled() ? mma.scales_per_row() : 1;
+  float blocks[kBlocks][4] = {};
+  multiply_blocks(mma, lhs, rhs, blocks);
+
+  const int lane = threadIdx.x % 32;
+  auto finish = [&](int i, double sum) {
+#pragma unroll
+    for (int block = 0; block < kBlocks; ++block) {
+      const int byte = byte_selector + block;
+      sum += blocks[block][i] *
+             scale_value(mma, lhs_scales, lhs_scale_lane(sum_row(lane, i)), byte) *
+             scale_value(mma, rhs_scales, rhs_scale_lane(sum_column(lane, i)), byte);
+    }
+    return isinf(float(sum)) ? float(sum) : __double2float_rz(sum);
   };
-  return {round(sums[0][0]), round(sums[0][1]), round(sums[1][0]), round(sums[1][1])};
+  return {finish(0, addends.x), finish(1, addends.y), finish(2, addends.z), finish(3, addends.w)};
 }
 
 // A quad of lanes holds the 16 bytes of a row, and each lane takes four codes from them.

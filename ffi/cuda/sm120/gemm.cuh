@@ -40,7 +40,7 @@ class WarpMultiplier {
 
  public:
   __device__ __forceinline__ WarpMultiplier(const Pipeline<Mma>& pipeline, bool wrong_lane)
-      : scale_lane_(lane() ^ (ptx::kModelled && wrong_lane)) {
+      : scale_lane_(ptx::kModelled && wrong_lane ? lane() ^ 4 : lane()) {
     load(pipeline.current(), 0);
   }
 

@@ -11,7 +11,7 @@ struct TiledProduct {
   Product product;
   uint32_t* scales[2];  // For each side: [batch, tiles, scale_words, 128 slots]
   int scale_words;
-  bool wrong_lane;  // Makes each lane read its neighbour's scales. Only the model obeys.
+  bool wrong_lane;  // Makes each lane read another row's scales. Only the model obeys.
 };
 
 // Fills `scales`, which each of the others needs.
