@@ -14,7 +14,7 @@ from jax import lax
 
 from jaxmma._src import checks, codecs, formats
 from jaxmma._src.formats import Format
-from jaxmma._src.sharding import cuts
+from jaxmma._src.sharding import cuts, explicit
 from jaxmma._src.sharding.layout import names_in
 
 _LEAF_NAMES = ("data", "scales", "tensor_scale")
@@ -92,7 +92,7 @@ class QuantizedArray:
             value = 1.0 if tensor_scale is None else tensor_scale
             tensor_scale = checks.tensor_scale(value, format, codes.shape)
         padding = formats.padding_for(format, stored[-1])
-        data = codecs.pack(swap_if(codes, axis), format.element, padding)
+        data = explicit.like_argument(codecs.pack, swap_if(codes, axis), format.element, padding)
         return assemble(format, axis, padding, data, swap_if(scales, axis), tensor_scale)
 
     @property
@@ -131,7 +131,9 @@ class QuantizedArray:
     def codes(self) -> jax.Array:
         """The elements' bit patterns: uint8, one a byte, in logical axis order."""
         data, _, _ = stored_leaves(self)
-        codes = codecs.unpack(jnp.asarray(data), self._format.element, self._padding)
+        codes = explicit.like_argument(
+            codecs.unpack, jnp.asarray(data), self._format.element, self._padding
+        )
         return swap_if(codes, self._axis)
 
     @property

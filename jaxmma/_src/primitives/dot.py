@@ -19,8 +19,9 @@ from jaxmma._src.hooks import Pin
 from jaxmma._src.operand import Operand
 from jaxmma._src.primitives import rules
 from jaxmma._src.primitives.turn import turned
+from jaxmma._src.sharding import explicit
 from jaxmma._src.sharding import product as product_sharding
-from jaxmma._src.sharding.layout import UNKNOWN, Layout, interleaving, shards, unmerge, unused
+from jaxmma._src.sharding.layout import UNKNOWN, Layout, interleaving, shards, unmerge
 from jaxmma._src.sharding.partition import Partition
 
 Layouts = tuple[Layout, ...]  # Those of lhs, rhs and their product, all canonical.
@@ -28,9 +29,19 @@ UNPLACED: Layouts = (UNKNOWN,) * 3
 
 
 def multiply(
-    product: Product, implementation: str | Pin | None, layouts: Layouts = UNPLACED
+    product: Product,
+    implementation: str | Pin | None,
+    layouts: Layouts = UNPLACED,
+    turn: int | None = None,
 ) -> Sequence[jax.Array]:
-    """Returns the product, and the MX fold's [tiles, rescued]."""
+    """Returns the product, and the MX fold's [tiles, rescued].
+
+    `turn` is a side that is [batch, K, rows], as is its layout. Turning it decodes it, so that
+    waits until a device has gathered its share.
+    """
+    if turn is not None and product.operands[turn].is_plain:
+        product, layouts = _straightened(product, layouts, turn, implementation)
+        turn = None
     leaves, tree = jax.tree.flatten(product.operands)
     results: Sequence[jax.Array] = scaled_dot_p.bind(
         *leaves,
@@ -39,8 +50,28 @@ def multiply(
         dtype=product.dtype,
         implementation=implementation,
         layouts=layouts,
+        turn=turn,
     )
     return results
+
+
+def _straightened(
+    product: Product, layouts: Layouts, turn: int | None, implementation: str | Pin | None
+) -> tuple[Product, Layouts]:
+    if turn is None:
+        return product, layouts
+    layouts = tuple(each.mT if side == turn else each for side, each in enumerate(layouts))
+    operand = turned(
+        product.operands[turn], product.tolerance, unpinned(implementation), layouts[turn]
+    )
+    lhs, rhs = (product.lhs, operand) if turn else (operand, product.rhs)
+    return Product(lhs, rhs, product.tolerance, product.dtype), layouts
+
+
+def _turn_and_multiply(*leaves: jax.Array, **params: Any) -> Sequence[jax.Array]:
+    product, implementation = _product(leaves, **params), params["implementation"]
+    product, layouts = _straightened(product, params["layouts"], params["turn"], implementation)
+    return multiply(product, implementation, layouts)
 
 
 def unpinned(implementation: str | Pin | None) -> str | None:
@@ -60,10 +91,13 @@ def _product(
 
 def _types(*leaves: Any, **params: Any) -> list[Any]:
     product = _product(leaves, **params)
-    return result_types(product.shape, product.dtype)
+    m, n = (x.shape[2 if side == params["turn"] else 1] for side, x in enumerate(product.operands))
+    return result_types((product.lhs.shape[0], m, n), product.dtype)
 
 
-def _lower(target: Target, *leaves: jax.Array, **params: Any) -> list[jax.Array]:
+def _lower(target: Target, *leaves: jax.Array, **params: Any) -> Sequence[jax.Array]:
+    if params["turn"] is not None:
+        return _turn_and_multiply(*leaves, **params)
     product, implementation = _product(leaves, **params), params["implementation"]
     chosen = plan.choose(product, target, implementation)
     if implementation is None and (fix := availability.missing_build(target)):
@@ -78,8 +112,9 @@ def _lower(target: Target, *leaves: jax.Array, **params: Any) -> list[jax.Array]
 
 
 def _partition(*leaves: Any, **params: Any) -> Partition:
-    on_device = functools.partial(multiply, implementation=params["implementation"])
-    return product_sharding.partition(_product(leaves, **params), on_device)
+    turn = params["turn"]
+    on_device = functools.partial(multiply, implementation=params["implementation"], turn=turn)
+    return product_sharding.partition(_product(leaves, **params), on_device, turn)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -152,6 +187,12 @@ def join_mapped_axis(
 
 
 def _batch(args: Any, axes: Any, mesh_axes: Any, **params: Any) -> Any:
+    if params["turn"] is not None:
+        function = functools.partial(_turn_and_multiply, **params)
+        return rules.mapped(function, axes, mesh_axes, params["layouts"], [0, None])(*args), [
+            0,
+            None,
+        ]
     joined = join_mapped_axis(params["tree"], args, axes, mesh_axes, params["layouts"])
     lhs, rhs = joined.operands
     product = Product(lhs, rhs, params["tolerance"], params["dtype"])
@@ -159,15 +200,9 @@ def _batch(args: Any, axes: Any, mesh_axes: Any, **params: Any) -> Any:
     return [joined.restore(out), tally], [joined.axis, None]
 
 
-def gradient_layouts(layouts: Layouts, side: int, decoded: bool = False) -> Layouts:
-    """For a side's gradient: the cotangent's, the other operand's once turned, and its own.
-
-    An operand to be `decoded` is first gathered along the mesh axes that split the side's rows.
-    """
-    other, own = layouts[1 - side].mT, layouts[side]
-    if decoded:
-        other = other.of(*(unused(split, [own[-2]]) for split in other.splits))
-    return layouts[2].swapped_if(-1 - side), other, own
+def gradient_layouts(layouts: Layouts, side: int) -> Layouts:
+    """For a side's gradient: the cotangent's, the other operand's before it turns, and its own."""
+    return layouts[2].swapped_if(-1 - side), layouts[1 - side], layouts[side]
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
@@ -175,11 +210,11 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
     out, tally = scaled_dot_p.bind(*primals, **params)
     product = _product(primals, **params)
     tangent = rules.zero_tangent(out)
-    for operand, index in zip(
-        product.operands, (0, len(jax.tree.leaves(product.lhs))), strict=True
-    ):
-        if operand.is_plain and type(tangents[index]) is not ad.Zero:
-            leaves = [*primals[:index], tangents[index], *primals[index + 1 :]]
+    for side, index in enumerate((0, len(jax.tree.leaves(product.lhs)))):
+        if product.operands[side].is_plain and type(tangents[index]) is not ad.Zero:
+            other = explicit.revealed(product.operands[1 - side], params["layouts"][1 - side])
+            own = [tangents[index], *jax.tree.leaves(product.operands[side].outer)]
+            leaves = jax.tree.leaves((other, own) if side else (own, other))
             term, _ = scaled_dot_p.bind(*leaves, **params)
             tangent = term if type(tangent) is ad.Zero else tangent + term
     return [out, tally], [tangent, rules.zero_tangent(tally)]
@@ -189,16 +224,14 @@ def _transpose(cotangents: Sequence[Any], *leaves: Any, **params: Any) -> list[A
     results: list[Any] = [None] * len(leaves)
     if type(cotangents[0]) is ad.Zero:
         return results
-    lhs, rhs = params["tree"].unflatten(leaves)
-    if ad.is_undefined_primal(lhs.data):
-        side, index, cotangent, constant = 0, 0, cotangents[0], rhs
-    else:
-        side, index, cotangent, constant = 1, len(jax.tree.leaves(lhs)), cotangents[0].mT, lhs
-    tolerance, implementation = params["tolerance"], unpinned(params["implementation"])
-    layouts = gradient_layouts(params["layouts"], side, decoded=True)
-    operands = Operand(cotangent), turned(constant, tolerance, implementation, layouts[1])
-    product = Product(*operands, tolerance, leaves[index].aval.dtype)
-    results[index], _ = multiply(product, implementation, layouts)
+    operands = params["tree"].unflatten(explicit.hidden(leaves))
+    side = 0 if ad.is_undefined_primal(operands[0].data) else 1
+    index = side * len(jax.tree.leaves(operands[0]))
+    cotangent = Operand(cotangents[0].mT if side else cotangents[0])
+    product = Product(cotangent, operands[1 - side], params["tolerance"], leaves[index].aval.dtype)
+    layouts = gradient_layouts(params["layouts"], side)
+    turn = 1 if params["turn"] is None else None
+    results[index], _ = multiply(product, unpinned(params["implementation"]), layouts, turn)
     return results
 
 

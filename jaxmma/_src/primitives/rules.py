@@ -13,8 +13,8 @@ from jax.interpreters import batching, mlir
 
 from jaxmma._src.backends import plan
 from jaxmma._src.backends.target import Target, cuda_target
-from jaxmma._src.sharding import auto, internals
-from jaxmma._src.sharding.layout import Layout, shards
+from jaxmma._src.sharding import auto, explicit, internals
+from jaxmma._src.sharding.layout import Layout, names, shards
 from jaxmma._src.sharding.partition import Partition, in_shard_map
 
 _KERNEL_PLATFORMS = ("cpu", "cuda")
@@ -35,6 +35,7 @@ class _Primitive(Primitive):
     """
 
     multiple_results = True
+    skip_canonicalization = True  # Or JAX would refuse what `explicit.revealed` returns.
 
     def bind(self, *args: Any, **params: Any) -> Any:
         axes = _varying_axes(map(jax.typeof, args))
@@ -48,14 +49,19 @@ class _Primitive(Primitive):
     def def_abstract_eval(self, result_types: Callable[..., Sequence[Any]]) -> Any:
         def typed(*args: Any, **params: Any) -> Sequence[Any]:
             results, first = result_types(*args, **params), args[0]
-            if not first.manual_axis_type.varying:
+            mesh = jax.sharding.get_abstract_mesh()
+            if mesh.empty:
                 return results
-            local = jax.NamedSharding(first.sharding.mesh, jax.P())
+            local = jax.NamedSharding(mesh, jax.P())
             return [
                 x.update(sharding=local, manual_axis_type=first.manual_axis_type) for x in results
             ]
 
         return super().def_abstract_eval(typed)  # type: ignore[no-untyped-call]
+
+
+def _lowered(ctx: mlir.LoweringRuleContext, function: Callable[..., Any], args: Any) -> Any:
+    return mlir.lower_fun(lambda *args: function(*explicit.hidden(args)))(ctx, *args)
 
 
 def define(
@@ -89,12 +95,12 @@ def define(
                 divided = partition(*ctx.avals_in, **params)
                 if divided.cuts_a_block(layouts):
                     plan.warn_slow_path(_CUT_BLOCK)
-                return mlir.lower_fun(functools.partial(in_shard_map, divided, layouts))(ctx, *args)
+                return _lowered(ctx, functools.partial(in_shard_map, divided, layouts), args)
             # Elsewhere there is no kernel to call, and XLA can split its own operations.
             if platform in _KERNEL_PLATFORMS and not target.exporting and auto.applies(ctx):
                 label = f"{name} {target!r} {params}"
                 return auto.lower(ctx, partition(*ctx.avals_in, **params), label, *args)
-        return mlir.lower_fun(functools.partial(lower, target, **params))(ctx, *args)
+        return _lowered(ctx, functools.partial(lower, target, **params), args)
 
     primitive.def_impl(run_eagerly)
     mlir.register_lowering(primitive, functools.partial(rule, "this platform"))
@@ -135,9 +141,17 @@ def def_batching(primitive: Primitive, rule: Callable[..., Any]) -> None:
         if all(axis is None for axis in axes):
             results = primitive.bind(*args, **params)
             return results, [None] * len(results)
-        return rule(args, axes, internals.mapped_mesh_axes(axis_data), **params)
+        return rule(explicit.hidden(args), axes, internals.mapped_mesh_axes(axis_data), **params)
 
     batching.fancy_primitive_batchers[primitive] = batch
+
+
+def mapped(
+    function: Callable[..., Any], axes: Any, mesh_axes: Any, layouts: Sequence[Layout], out: Any = 0
+) -> Callable[..., Any]:
+    """`vmap` within a batching rule. The inner rules learn what splits the mapped axis."""
+    split = names(layouts[0].named(mesh_axes)) or None
+    return jax.vmap(function, tuple(axes), out, spmd_axis_name=split)
 
 
 def def_leading_axes(primitive: Primitive) -> None:

@@ -30,7 +30,8 @@ from jaxmma._src.primitives.orientations import Rounding, quantize_orientations
 from jaxmma._src.primitives.sample import sample_seed
 from jaxmma._src.primitives.turn import turned
 from jaxmma._src.recipe import Recipe, is_mx, operand_formats
-from jaxmma._src.sharding.layout import Layout, names
+from jaxmma._src.sharding import explicit
+from jaxmma._src.sharding.layout import Layout
 
 _SIDES = (0, 1)
 
@@ -182,6 +183,10 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, tree: Any, layer: L
     out, tally = _run_forward(product, layer)
     tangent = rules.zero_tangent(out)
     if any(wanted):
+        for side in _SIDES:
+            layout = layer.layouts[1 - side]
+            layout = layout.mT if layer.constant is None else layout
+            residuals[side] = explicit.revealed(residuals[side], layout)
         leaves, tree = jax.tree.flatten((changes, residuals, seed))
         (tangent,) = recipe_tangent_p.bind(*leaves, tree=tree, layer=layer, shape=out.shape)
     return [out, tally], [tangent, rules.zero_tangent(tally)]
@@ -189,7 +194,7 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, tree: Any, layer: L
 
 def _tangent(*leaves: Any, tree: Any, layer: Layer, shape: tuple[int, ...]) -> list[jax.Array]:
     """Multiplies each tangent, unrounded, by the residual that its gradient product uses."""
-    changes, residuals, _ = tree.unflatten(leaves)
+    changes, residuals, _ = tree.unflatten(explicit.hidden(leaves))
     tolerance = layer.tolerance_of(None, None)
     total = jnp.zeros(shape, jnp.float32)
     for side, (change, residual) in enumerate(zip(changes, residuals, strict=True)):
@@ -214,7 +219,7 @@ def _transpose(
     results: list[Any] = [None] * len(leaves)
     if type(cotangent) is ad.Zero:
         return results
-    changes, residuals, seed = tree.unflatten(leaves)
+    changes, residuals, seed = tree.unflatten(explicit.hidden(leaves))
     sides = [side for side in _SIDES if ad.is_undefined_primal(changes[side])]
 
     if seed is not None:
@@ -229,9 +234,10 @@ def _transpose(
     for side in sides:
         residual, format = residuals[side], layer.format(1 - side)
         tolerance = layer.tolerance_of(recipe.gradients, format)
-        layouts = dot.gradient_layouts(layer.layouts, side, decoded=layer.constant is not None)
-        if layer.constant is not None:
-            residual = turned(residual, tolerance, layer.unpinned, layouts[1])
+        layouts = dot.gradient_layouts(layer.layouts, side)
+        turn = None if layer.constant is None else 0 if layer.transposed[side] else 1
+        if turn is None:
+            layouts = layouts[0], layouts[1].mT, layouts[2]
         # Their order gives the gradient its operand's layout.
         pair = along[-1 - side], residual
         if layer.transposed[side]:
@@ -239,16 +245,15 @@ def _transpose(
         product = Product(pair[0], pair[1], tolerance, changes[side].aval.dtype)
         unquantized = layer.constant is None and format is None and recipe.gradients is None
         implementation = plan.XLA if unquantized else layer.unpinned
-        gradient, tally = dot.multiply(product, implementation, layouts)
+        gradient, tally = dot.multiply(product, implementation, layouts, turn)
         hooks.report_rescues(tally)
         results[0 if changes[0] is None else side] = gradient
     return results
 
 
 def _batch_tangent(args: Any, axes: Any, mesh_axes: Any, **params: Any) -> Any:
-    split = names(params["layer"].layouts[2].named(mesh_axes)) or None
-    tangent = jax.vmap(functools.partial(_tangent, **params), tuple(axes), spmd_axis_name=split)
-    return tangent(*args), [0]
+    tangent = functools.partial(_tangent, **params)
+    return rules.mapped(tangent, axes, mesh_axes, params["layer"].layouts)(*args), [0]
 
 
 def _jvp_of_tangent(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:

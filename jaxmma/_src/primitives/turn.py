@@ -16,7 +16,7 @@ def turned(
 ) -> Operand:
     """[batch, rows, K] -> [batch, K, rows], decoded by `dequantize` where it has a format.
 
-    `layout` is that of the result. The operand is gathered to it before it is decoded.
+    `layout` is that of the result.
     """
     outer = operand.outer
     per_row = outer is not None and outer.shape[1] != 1

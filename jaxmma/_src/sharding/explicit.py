@@ -4,13 +4,14 @@ Types cannot follow packing and flattening. So a public function reads its argum
 hands them to the primitives as parameters, and runs with those axes made Auto.
 """
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
 
-from jaxmma._src.sharding.layout import UNKNOWN, Layout, MeshAxis, fitted, names_in, spec_of
+from jaxmma._src.sharding.layout import UNKNOWN, Layout, MeshAxis, fitted, names, names_in, spec_of
 
 
 def mesh_of(arrays: Any, sharding: Any = None) -> AbstractMesh:
@@ -36,9 +37,9 @@ def run(mesh: AbstractMesh, function: Callable[..., Any], *args: Any) -> Any:
     """Calls a function with no Explicit axes. Give each of its results a type with `typed`."""
     if not mesh.explicit_axes:
         return function(*args)
-    hidden = mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, AxisType.Auto))
-    with jax.sharding.use_abstract_mesh(hidden):
-        return function(*jax.sharding.reshard(args, NamedSharding(hidden, jax.P())))
+    auto = mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, AxisType.Auto))
+    with jax.sharding.use_abstract_mesh(auto):
+        return function(*jax.sharding.reshard(args, NamedSharding(auto, jax.P())))
 
 
 def typed(mesh: AbstractMesh, x: jax.Array, layout: Layout) -> jax.Array:
@@ -48,6 +49,46 @@ def typed(mesh: AbstractMesh, x: jax.Array, layout: Layout) -> jax.Array:
     splits = (fitted(layout[axis], x.shape[axis]) for axis in range(-x.ndim, 0))
     result: jax.Array = jax.sharding.reshard(x, NamedSharding(mesh, spec_of(splits)))
     return result
+
+
+def like_argument(function: Callable[..., jax.Array], x: jax.Array, *static: Any) -> jax.Array:
+    """Calls a function that resizes axes, and gives its result the argument's layout."""
+    result: jax.Array
+    result = (
+        _like_argument(function, x, static) if mesh_of(x).explicit_axes else function(x, *static)
+    )
+    return result
+
+
+@functools.partial(jax.jit, static_argnums=(0, 2), inline=True)
+def _like_argument(function: Callable[..., Any], x: jax.Array, static: Any) -> jax.Array:
+    mesh = mesh_of(x)
+    return typed(mesh, run(mesh, lambda x: function(x, *static), x), layout_of(mesh, x))
+
+
+def revealed(residuals: Any, layout: Layout) -> Any:
+    """Within `run`, types the arrays that a derivative saves, if they may leave a `shard_map`.
+
+    There JAX would type them itself, as replicated. The rules that receive them call `hidden`.
+    """
+    mesh = jax.sharding.get_abstract_mesh()
+    if not (layout.explicit and mesh.manual_axes):
+        return residuals
+    mesh = mesh.update_axis_types(dict.fromkeys(names(layout.explicit), AxisType.Explicit))
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.tree.map(lambda x: typed(mesh, x, layout), residuals)
+
+
+def hidden(leaves: Sequence[Any]) -> list[Any]:
+    """The inverse of `revealed`."""
+    mesh = jax.sharding.get_abstract_mesh()
+
+    def hide(x: Any) -> Any:
+        if isinstance(x, jax.Array) and jax.typeof(x).sharding.mesh.explicit_axes:
+            return jax.sharding.reshard(x, NamedSharding(mesh, jax.P()))
+        return x
+
+    return list(map(hide, leaves) if mesh.manual_axes and not mesh.explicit_axes else leaves)
 
 
 def constrain(x: jax.Array, sharding: Any) -> jax.Array:

@@ -1,6 +1,6 @@
 """Every use of JAX's private interface."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax._src import sharding_impls
@@ -8,23 +8,24 @@ from jax.interpreters import mlir
 from jaxlib import xla_client
 
 HloSharding: Any = xla_client.HloSharding
-MANUAL, REPLICATED = xla_client.OpSharding.Type.MANUAL, xla_client.OpSharding.Type.REPLICATED
+REPLICATED = xla_client.OpSharding.Type.REPLICATED
 
 
-def device_counts(ctx: mlir.LoweringRuleContext) -> tuple[int, int]:
-    """The number of devices in a program, and of those that XLA may split an operation over.
+class DeviceAxis(NamedTuple):
+    size: int
+    manual: bool
+
+
+def device_axes(ctx: mlir.LoweringRuleContext) -> list[DeviceAxis]:
+    """A program's devices, as the mesh of the enclosing `shard_map` or else as one axis.
 
     Only lowering knows: a `jit` with `in_shardings` and no mesh context traces as on one device.
     """
     context = ctx.module_context.axis_context
-    if isinstance(context, sharding_impls.ShardingContext):
-        return context.num_devices, context.num_devices
-    if not isinstance(context, sharding_impls.SPMDAxisContext):
-        return 1, 1
-    free = context.mesh.size
-    for name in context.manual_axes:
-        free //= context.mesh.shape[name]
-    return context.mesh.size, free
+    if isinstance(context, sharding_impls.SPMDAxisContext):
+        sizes = context.mesh.shape.items()
+        return [DeviceAxis(size, name in context.manual_axes) for name, size in sizes]
+    return [DeviceAxis(getattr(context, "num_devices", 1), False)]
 
 
 def stand_in_devices(count: int) -> tuple[Any, ...]:

@@ -1,12 +1,13 @@
 """How a primitive's work divides among devices, and its lowering on an Explicit mesh."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 
-from jaxmma._src.sharding.layout import Layout, Split, fitted, names, spec_of, unused
+from jaxmma._src.sharding.layout import Layout, Split, fitted, names, shards, spec_of, unused
 
 Factor = int | str  # Names axes that are split alike, as a letter does in `einsum`.
 Factors = tuple[Factor | None, ...]  # One for each axis of an array. None is never split.
@@ -70,6 +71,9 @@ class Partition:
 
 def in_shard_map(partition: Partition, layouts: Sequence[Layout], *args: jax.Array) -> Any:
     before, after = partition.choose(partition.wishes(layouts))
+    mesh = jax.sharding.get_abstract_mesh()
+    if math.prod(mesh.shape[name] for name in mesh.auto_axes) > shards(layouts[0].explicit):
+        after = before  # Before it scatters a sum, XLA would gather it along the Auto axes.
     return jax.shard_map(
         lambda *args: tuple(partition.run(before, after, *args)),
         in_specs=tuple(spec_of(before[f] for f in own) for own in partition.args),

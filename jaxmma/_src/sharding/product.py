@@ -37,12 +37,15 @@ class _ProductPartition(Partition):
         return before, after
 
 
-def partition(product: Product, multiply: Multiply) -> Partition:
-    """For the leaves of the two operands. `multiply` computes a product on one device."""
+def partition(product: Product, multiply: Multiply, turn: int | None = None) -> Partition:
+    """For the leaves of the two operands. `multiply` computes a product on one device.
+
+    The side `turn` is [batch, K, rows].
+    """
     sizes: dict[Factor, list[int]] = {"batch": [], "m": [], "n": [], "k": []}
     args: list[Factors] = []
-    for operand, rows in zip(product.operands, "mn", strict=True):
-        factors = ("batch", rows, "k")
+    for side, operand in enumerate(product.operands):
+        factors = ("batch", "k", "mn"[side]) if side == turn else ("batch", "mn"[side], "k")
         args += _leaf_factors(operand, factors)
         blocks = operand.block or (1, 1, 1)
         for axis, factor in enumerate(factors):
@@ -50,7 +53,7 @@ def partition(product: Product, multiply: Multiply) -> Partition:
                 whole_blocks(operand.shape[axis], blocks[axis]),
                 operand.data.shape[axis],
             )
-        sizes["k"] += [1] * (operand.padding > 0)
+        sizes[factors[2]] += [1] * (operand.padding > 0)
     leaders = 0, len(jax.tree.leaves(product.lhs)), len(args)
     run = functools.partial(_run, product, multiply)
     return _ProductPartition(args, [_RESULT, (None,)], sizes, leaders, run)

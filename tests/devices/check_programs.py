@@ -1,0 +1,117 @@
+"""Finding the devices without a mesh context, the persistent cache, and jax.export."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+from jax import P
+from jax.experimental.compilation_cache import compilation_cache
+from sharded import Program, assert_identical, assert_same, both_kinds, draw, mesh
+
+import jaxmma
+from layers import pulled_back
+
+ARRAYS = draw((4, 96, 384), (384, 64), (4, 96, 64))
+SPECS = P("data"), P("data", "model"), P("data", None, "model")
+MOVES = {("all-gather", "u8"), ("reduce-scatter", "f32"), ("all-reduce", "f32")}
+
+
+def step(x, w, dy):
+    y, dx, dw = pulled_back(functools.partial(jaxmma.scaled_dot, recipe="mxfp8"), x, w, dy)
+    return dx, dw, y
+
+
+def on(grid):
+    return tuple(jax.NamedSharding(grid, spec) for spec in SPECS)
+
+
+@both_kinds
+@pytest.mark.parametrize("given", ["in_shardings", "arrays"])
+def test_jit_without_a_mesh_context(given, kind):
+    shardings = on(mesh(kind))
+    if given == "arrays":
+        program = Program(step, *jax.device_put(tuple(ARRAYS), shardings), out_shardings=shardings)
+    else:
+        program = Program(step, *ARRAYS, in_shardings=shardings, out_shardings=shardings)
+    assert_same(program.results, step(*ARRAYS))
+    assert program.kinds() == MOVES
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2, 3, 4, 5), (5, 0, 3, 1, 7, 2)])
+def test_six_devices_in_any_order(order):
+    arrays = [x[:3] if x.ndim == 3 else x for x in ARRAYS]
+    devices = np.array(jax.devices())[list(order)].reshape(2, 3)
+    shardings = on(jax.sharding.Mesh(devices, ("model", "data")))
+    program = Program(step, *arrays, in_shardings=shardings, out_shardings=shardings)
+    assert_same(program.results, step(*arrays))
+    assert program.kinds() == MOVES
+
+
+@pytest.fixture
+def cache_hits(tmp_path):
+    """A function that compiles afresh, and returns the results and whether the cache had it."""
+    settings = {
+        "jax_compilation_cache_dir": str(tmp_path),
+        "jax_persistent_cache_min_compile_time_secs": 0,
+        "jax_remove_custom_partitioning_ptr_from_cache_key": False,
+    }
+    before, events = {name: getattr(jax.config, name) for name in settings}, []
+
+    def listen(event, **_):
+        events.append(event)
+
+    def run(function, *args):
+        jax.clear_caches()
+        events.clear()
+        results = Program(function, *args).results
+        return results, "/jax/compilation_cache/cache_hits" in events
+
+    def configure(values):
+        for name, value in values.items():
+            jax.config.update(name, value)
+        compilation_cache.reset_cache()
+
+    jax.monitoring.register_event_listener(listen)
+    configure(settings)
+    yield run
+    configure(before)
+    jax.monitoring.unregister_event_listener(listen)
+
+
+def test_the_persistent_cache_on_an_explicit_mesh(cache_hits):
+    with jax.set_mesh(mesh("Explicit")):
+        args = jax.device_put(tuple(ARRAYS), SPECS)
+        assert "CustomSPMDPartitioning" not in jax.jit(step).lower(*args).as_text()
+        (first, early), (second, late) = cache_hits(step, *args), cache_hits(step, *args)
+    assert (early, late) == (False, True)
+    assert_identical(first, second)
+
+
+def test_the_persistent_cache_tells_calls_apart_on_an_auto_mesh(cache_hits):
+    jax.config.update("jax_remove_custom_partitioning_ptr_from_cache_key", True)
+    x = jax.device_put(ARRAYS[1], on(mesh("Auto"))[1])
+    hits = []
+    for rounding in ("up", "floor", "up"):
+        quantize = functools.partial(jaxmma.quantize, format="mxfp8", scale_rounding=rounding)
+        q, hit = cache_hits(quantize, x)
+        assert_identical(q, quantize(ARRAYS[1]))
+        hits.append(hit)
+    assert hits == [False, False, True]
+
+
+@both_kinds
+def test_export_round_trip(kind):
+    pytest.importorskip("flatbuffers")
+    q = jaxmma.quantize(ARRAYS[1], "nvfp4", axis=0)
+
+    def function(q, x, w, dy):
+        return jaxmma.scaled_dot(x, q), step(x, w, dy)
+
+    with jax.set_mesh(mesh(kind)):
+        args = jax.device_put((q, *ARRAYS), (q.storage_spec(SPECS[1]), *SPECS))
+        exported = jax.export.deserialize(jax.export.export(jax.jit(function))(*args).serialize())
+        program = Program(exported.call, *args)
+    assert exported.nr_devices == 8
+    assert_same(program.results, function(q, *ARRAYS))
+    assert kind == "Auto" or program.kinds() == MOVES
