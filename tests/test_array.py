@@ -103,6 +103,31 @@ def test_transposing_moves_no_data():
     assert all(a is b for a, b in zip(*map(jax.tree.leaves, (q, q.mT)), strict=True))
 
 
+@pytest.mark.parametrize(
+    ("format", "axis", "expected"),
+    [
+        ("mxfp4", -1, [("a", "b", "c"), ("a", "b", "c")]),
+        ("nvfp4", -2, [("a", "c", "b"), ("a", "c", "b"), ("a",)]),
+        ("fp8_row", -2, [("a", "c", "b"), ("a", "c", None)]),
+        ("fp8_tensor", -1, [("a", "b", "c"), ("a", None, None)]),
+    ],
+)
+def test_storage_spec(format, axis, expected):
+    q = sample(format).array(axis)
+    specs = q.storage_spec(jax.P("a", "b", "c"))
+    assert jax.tree.structure(specs) == jax.tree.structure(q)
+    assert list(map(tuple, jax.tree.leaves(specs))) == expected
+
+
+def test_storage_spec_checks_its_argument():
+    q = sample("mxfp4", (64,)).array()
+    assert jax.tree.leaves(q.storage_spec(jax.P())) == [jax.P(None)] * 2
+    with pytest.raises(ValueError, match="at most 1 entries"):
+        q.storage_spec(jax.P("a", "b"))
+    with pytest.raises(TypeError, match="must be a PartitionSpec"):
+        q.storage_spec(("a",))
+
+
 def test_no_length_is_static():
     short, long = (sample("mxfp4", (2, length)).array() for length in (45, 45 + 64))
     assert jax.tree.structure(short) == jax.tree.structure(long)

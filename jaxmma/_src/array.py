@@ -155,8 +155,8 @@ class QuantizedArray:
 
         >>> import jax, jax.numpy as jnp, jaxmma
         >>> q = jaxmma.quantize(jnp.ones((64, 8)), "nvfp4", axis=0)
-        >>> jax.tree.leaves(q.storage_spec(jax.P("model", None)))
-        [P(None, 'model'), P(None, 'model'), P()]
+        >>> [tuple(spec) for spec in jax.tree.leaves(q.storage_spec(jax.P("model", None)))]
+        [(None, 'model'), (None, 'model'), ()]
         """
         if not isinstance(spec, jax.P):
             raise TypeError(f"spec must be a PartitionSpec, got {spec!r}")

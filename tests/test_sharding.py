@@ -1,0 +1,82 @@
+"""A sample of the checks on several devices, and what sharding leaves alone on one."""
+
+import collections
+import functools
+import os
+import pathlib
+import re
+import socket
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jaxmma
+from layers import pulled_back
+
+DEVICES = pathlib.Path(__file__).parent / "devices"
+SAMPLE = [
+    "check_layouts.py::test_training[Explicit-fsdp_column-8]",
+    "check_layouts.py::test_training[Explicit-row_to_sequence-4]",
+    "check_layouts.py::test_training[Auto-fsdp_row-4]",
+    "check_layouts.py::test_stored_weights[mxfp4-fsdp-Auto]",
+    "check_conversions.py::test_whole_blocks[fp8_tensor--2-Auto]",
+    "check_conversions.py::test_shards_have_their_own_noise_and_replicas_agree[spec0-8-Explicit]",
+    "check_manual.py::test_stages_of_a_pipeline_on_a_2d_mesh[msd-True-Auto]",
+    "check_manual.py::test_stages_of_a_pipeline_on_a_2d_mesh[mds-True-Explicit]",
+    "check_manual.py::test_cutting_a_partial_block_is_an_error[mxfp4-shape0-spec0-jit-True]",
+    "check_transforms.py::test_vmap_over_split_sequences[data]",
+    "check_programs.py::test_jit_without_a_mesh_context[in_shardings-Auto]",
+    "check_programs.py::test_the_persistent_cache_on_an_explicit_mesh",
+    "check_programs.py::test_export_round_trip[Explicit]",
+]
+
+
+def start_on_cpus(*arguments):
+    """The number of CPU devices is fixed when JAX starts, so they take a process of their own."""
+    variables = os.environ | {"JAX_PLATFORMS": "cpu", "JAXMMA_REQUIRE_GPU": "0"}
+    variables["no_grpc_proxy"] = "127.0.0.1"
+    variables["PYTHONPATH"] = os.pathsep.join([*sys.path, str(DEVICES.parents[1])])
+    return subprocess.Popen([sys.executable, *map(str, arguments)], env=variables)
+
+
+def exit_codes(*processes):
+    try:
+        return [process.wait(timeout=600) for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+
+
+def test_four_and_eight_devices():
+    tests = (DEVICES / name for name in SAMPLE)
+    assert exit_codes(start_on_cpus("-m", "pytest", "-q", "-p", "no:cacheprovider", *tests)) == [0]
+
+
+def test_two_processes():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    processes = [start_on_cpus(DEVICES / "two_processes.py", number, port) for number in (0, 1)]
+    assert exit_codes(*processes) == [0, 0]
+
+
+@pytest.mark.parametrize("kind", ["Explicit", "Auto"])
+def test_a_mesh_of_one_device_adds_no_work(kind):
+    def operations(spec=None):
+        shapes = (2, 64, 128), (128, 64), (2, 64, 64)
+        args = (jax.ShapeDtypeStruct(shape, jnp.bfloat16, sharding=spec) for shape in shapes)
+        step = functools.partial(pulled_back, functools.partial(jaxmma.scaled_dot, recipe="nvfp4"))
+        text = jax.jit(step).lower(*args).as_text()
+        return collections.Counter(re.findall(r"stablehlo\.(?!mesh)\w+(?: @\w+)?|sdy\.manual", text))
+
+    with jax.set_mesh(None):
+        without = operations()
+    with jax.set_mesh(jax.make_mesh((1,), ("data",), (jax.sharding.AxisType[kind],))):
+        assert operations(jax.P("data")) == without
+
+
+def test_out_sharding_must_be_a_sharding():
+    with pytest.raises(TypeError, match="out_sharding must be a PartitionSpec"):
+        jaxmma.scaled_dot(jnp.ones((2, 32)), jnp.ones((32, 2)), recipe="mxfp8", out_sharding=["x"])
