@@ -5,6 +5,12 @@ python -m pytest -p tests.meshes --mesh Explicit
 
 import pytest
 
+WITHOUT_A_MESH = {
+    "test_an_exported_layer_runs",  # JAX cannot call a symbolic shape under an Explicit mesh.
+    "test_agrees_with_lax",  # These two use the CPU beside a GPU.
+    "test_native_raises_on_a_cpu_without_kernels",
+}
+
 
 def pytest_addoption(parser):
     parser.addoption("--mesh", choices=("Explicit", "Auto"), default="Explicit")
@@ -14,7 +20,8 @@ def pytest_addoption(parser):
 def one_device_mesh(request):
     import jax  # After conftest.py has set XLA's options.
 
-    if "pretend_gpu" in request.fixturenames:  # It enters a mesh of its own.
+    # Pretending enters a mesh of its own.
+    if "pretend_gpu" in request.fixturenames or request.node.originalname in WITHOUT_A_MESH:
         yield
         return
     kind = jax.sharding.AxisType[request.config.getoption("mesh")]

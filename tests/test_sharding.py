@@ -69,7 +69,9 @@ def test_a_mesh_of_one_device_adds_no_work(kind):
         args = (jax.ShapeDtypeStruct(shape, jnp.bfloat16, sharding=spec) for shape in shapes)
         step = functools.partial(pulled_back, functools.partial(jaxmma.scaled_dot, recipe="nvfp4"))
         text = jax.jit(step).lower(*args).as_text()
-        return collections.Counter(re.findall(r"stablehlo\.(?!mesh)\w+(?: @\w+)?|sdy\.manual", text))
+        return collections.Counter(
+            re.findall(r"stablehlo\.(?!mesh)\w+(?: @\w+)?|sdy\.manual", text)
+        )
 
     with jax.set_mesh(None):
         without = operations()

@@ -79,6 +79,10 @@ def scaled_dot(
         return _plain_dot(left.value, right.value, call, precision)
     if implementation != plan.XLA and (reason := _misplaced_blocks(left, right, call)):
         plan.warn_slow_path(reason, stacklevel=2)
+    if out_sharding is not None and explicit.mesh_of((left, right)).empty:
+        # Only the result is on the mesh, and the operands may be on one device.
+        whole = _scaled_dot(left, right, dataclasses.replace(call, out_sharding=None), key)
+        return explicit.constrain(whole, out_sharding)
     out: jax.Array = _scaled_dot(left, right, call, key)
     return out
 
@@ -251,8 +255,9 @@ def _plain_dot(lhs: Any, rhs: Any, call: _Call, precision: Any) -> jax.Array:
         lhs, rhs = lhs.astype(common), rhs.astype(common)
     axes, out_sharding = call.axes, call.out_sharding
     direct = axes.shape == axes.dot_shape and axes.order == tuple(sorted(axes.order))
-    if out_sharding is not None and explicit.mesh_of((lhs, rhs), out_sharding).auto_axes:
-        direct = False  # JAX takes only Explicit axes.
+    if out_sharding is not None:  # JAX applies it only to operands on Explicit axes.
+        mesh = explicit.mesh_of((lhs, rhs))
+        direct = direct and not (mesh.empty or mesh.auto_axes)
     out = lax.dot_general(
         lhs,
         rhs,
@@ -300,7 +305,7 @@ def _placed(
     left: Argument, right: Argument, call: _Call
 ) -> tuple[jax.sharding.AbstractMesh, _Call, Layout]:
     """The mesh, the call with its layouts on that mesh, and the layout of the result."""
-    mesh = explicit.mesh_of((left, right), call.out_sharding)
+    mesh = explicit.mesh_of((left, right))
     if not mesh.explicit_axes:
         return mesh, call, UNKNOWN
     unit = 1 if call.recipe is None else training.longest_block(call.recipe)

@@ -241,7 +241,7 @@ def test_out_sharding_of_whole_operands(recipe, kind):
     layer = functools.partial(jaxmma.scaled_dot, recipe=recipe)
     with jax.set_mesh(grid):
         outs = [layer(x, w, out_sharding=each) for each in (sharding, sharding.spec)]
-    for out in outs:
+    for out in (*outs, layer(x, w, out_sharding=sharding)):
         assert_sharded(out, sharding.spec)
         assert_same(out, layer(x, w))
 

@@ -16,6 +16,11 @@ layer = functools.partial(jaxmma.scaled_dot, recipe="mxfp8")
 CUT = "partial block"
 
 
+def skip_if_jax_gathers(kind):
+    if kind == "Explicit" and jax.__version_info__ < (0, 11):
+        pytest.skip("this jax gathers a partly manual shard_map's arguments along Explicit axes")
+
+
 @both_kinds
 @pytest.mark.parametrize("manual", ["data", "model", "data,model"])
 def test_a_row_parallel_layer(manual, kind):
@@ -33,6 +38,8 @@ def test_a_row_parallel_layer(manual, kind):
             functools.partial(pulled_back, mapped), *jax.device_put((x, w, dy), specs)
         )
     assert_same(program.results, pulled_back(layer, x, w, dy))
+    if len(axes) == 1:
+        skip_if_jax_gathers(kind)
     assert program.moves() == [("all-reduce", "f32", 4 * 32 * rows) for rows in (64, 96)]
     assert program.call_shapes() == {(64, 96), (32, 96), (32, 64)}
 
@@ -48,6 +55,7 @@ def test_whole_matrix_scales_span_the_axes_that_are_not_manual(kind):
         )  # fmt: skip
         program = Program(quantize, jax.device_put(x, P("data", "model")))
     assert_identical(program.results, q)
+    skip_if_jax_gathers(kind)
     assert program.moves() == [("all-reduce", "s32", 4)]
 
 
@@ -150,5 +158,6 @@ def test_stages_of_a_pipeline_on_a_2d_mesh(order, stored, kind):
         args = jax.device_put([x, w, dy], specs)
         program = Program(functools.partial(step, mapped), *args, out_shardings=outputs)
     assert_same(program.results, step(stage, x, w, dy))
+    skip_if_jax_gathers(kind)
     gathered = {size for move, _, size in program.moves() if move == "all-gather"}
     assert max(gathered) == 96 * 64 // 2  # The codes of a device's share of the weights.

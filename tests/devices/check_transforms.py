@@ -179,3 +179,22 @@ def test_a_flax_layer(options, kind):
         program = Program(functools.partial(apply, out_sharding=P("model")), *args)
     assert_same(program.results, apply(x, w))
     assert program.kinds(least=8) == {("reduce-scatter", "f32")}
+
+
+def test_gradients_of_each_example_for_weights_on_no_mesh():
+    x, w, dy = draw((8, 32, 64), (64, 64), (8, 32, 64))
+    step = jax.vmap(lambda x, dy: pulled_back(layer, x, w, dy))
+    check(step, "Explicit", (x, dy), P("data"))
+
+
+def test_reduced_and_unreduced_specs():
+    def deferring(x, w):
+        w = jax.reshard(w, P("model", reduced={"data"}))
+        partial = layer(x, w, out_sharding=P("data", unreduced={"model"}))
+        return jax.reshard(partial, P("data"))
+
+    arrays = draw((128, 64), (64, 64), (128, 64))
+    with jax.set_mesh(mesh("Explicit")):
+        args = jax.device_put(arrays, [P("data", "model"), P("model"), P("data")])
+        results = jax.jit(functools.partial(pulled_back, deferring))(*args)
+    assert_same(results, pulled_back(layer, *arrays))

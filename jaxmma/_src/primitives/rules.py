@@ -98,7 +98,7 @@ def define(
                 return _lowered(ctx, functools.partial(in_shard_map, divided, layouts), args)
             # Elsewhere there is no kernel to call, and XLA can split its own operations.
             if platform in _KERNEL_PLATFORMS and not target.exporting and auto.applies(ctx):
-                label = f"{name} {target!r} {params}"
+                label = f"{name} {target} {target.cores} {params}"
                 return auto.lower(ctx, partition(*ctx.avals_in, **params), label, *args)
         return _lowered(ctx, functools.partial(lower, target, **params), args)
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
 
 from jaxmma._src.sharding.layout import UNKNOWN, Layout, MeshAxis, fitted, names, names_in, spec_of
@@ -37,9 +38,21 @@ def run(mesh: AbstractMesh, function: Callable[..., Any], *args: Any) -> Any:
     """Calls a function with no Explicit axes. Give each of its results a type with `typed`."""
     if not mesh.explicit_axes:
         return function(*args)
+    args = jax.tree.map(functools.partial(_plainly_typed, mesh), args)
     auto = mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, AxisType.Auto))
     with jax.sharding.use_abstract_mesh(auto):
         return function(*jax.sharding.reshard(args, NamedSharding(auto, jax.P())))
+
+
+def _plainly_typed(mesh: AbstractMesh, x: jax.Array) -> jax.Array:
+    """A gradient can leave `run` only for a type that has a mesh, and no pending sum."""
+    sharding = jax.typeof(x).sharding
+    if sharding.mesh.empty and jnp.issubdtype(x.dtype, jnp.floating):
+        with jax.sharding.use_abstract_mesh(mesh):
+            return jax.lax.select(True, x, jnp.zeros(x.shape, x.dtype))
+    if sharding.spec.reduced or sharding.spec.unreduced:
+        return typed(mesh, x, layout_of(mesh, x))
+    return x
 
 
 def typed(mesh: AbstractMesh, x: jax.Array, layout: Layout) -> jax.Array:
