@@ -50,8 +50,8 @@ def split_file(path):
     return json.loads(raw[8 : 8 + length]), raw[8 + length :]
 
 
-def write(path, tensors):
-    header, data = {}, b""
+def write(path, tensors, metadata=None):
+    header, data = {"__metadata__": metadata} if metadata else {}, b""
     for name, x in tensors.items():
         x = np.asarray(x)
         raw = (pack(x.view(np.uint8).ravel()) if x.dtype == E2M1 else x).tobytes()

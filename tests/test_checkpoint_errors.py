@@ -118,6 +118,12 @@ WRONG_TENSORS = [
     ({"m.weight": FP8, "m.weight_scale_inv": ones(256, 1)}, BLOCKS, "wrong shape"),
     ({"m.weight": FP8, "m.weight_scale": ones(1)}, groups(strategy="channel"), "wrong shape"),
     ({"m.weight": FP8.view(E5M2), "m.weight_scale": ones()}, None, "unsupported dtype"),
+    (NVFP4 | {"m.comfy_quant": np.uint8([123, 125])}, None, "unsupported scheme.*ComfyUI"),
+    (
+        {"up": NVFP4["m.weight"], "up_weight_scale": NVFP4["m.weight_scale"]},
+        None,
+        "missing its scale 'up_weight_scale_2'",
+    ),
     ({"m.qweight": np.zeros((8, 8), np.int32)}, None, "unsupported scheme, GPTQ"),
     ({"m.weight": NVFP4["m.weight"], "m.weight.absmax": ones(3)}, None, "bitsandbytes"),
     ({"m.weight_packed": np.zeros((8, 8), np.int32)}, None, "unsupported scheme, with I32"),
@@ -140,6 +146,14 @@ def test_wrong_tensors(tmp_path, refused, tensors, config, cause):
     refused(path, path, cause)
 
 
+@pytest.mark.parametrize(
+    "tensors", [NVFP4, {"m.weight": FP8, "m.weight_scale": np.zeros((256, 4), np.uint8)}]
+)
+def test_metadata_that_marks_swizzled_scales(tmp_path, refused, tensors):
+    path = write(tmp_path / "w", tensors, {"_quantization_metadata": "{}"})
+    refused(path, path, "'_quantization_metadata' marks a file for ComfyUI")
+
+
 def test_a_divisor_of_zero(tmp_path):
     tensors = without(NVFP4, "m.weight_scale_2") | {"m.weight_global_scale": np.float32([0])}
     with pytest.raises(ValueError, match=r"zero: tensor 'm.weight_global_scale'.*holds 0"):
@@ -152,6 +166,10 @@ def test_a_divisor_of_zero(tmp_path):
         ({"quant_method": "gptq", "bits": 4}, "'gptq' is an unsupported scheme"),
         ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "'W4A8_AWQ' is an unsupported"),
         ({"quant_method": "fp8", "weight_block_size": [64, 64]}, r"\[64, 64\] is an unsupported"),
+        (
+            {"quant_method": "modelopt", "swap_weight_nibbles": True},
+            "nibbles True is an unsupported",
+        ),
         (groups(type="int"), "'int' is an unsupported"),
         (groups(symmetric=False), "symmetric False is an unsupported"),
         (groups(strategy="group", group_size=64), "group_size .*64.* unsupported"),

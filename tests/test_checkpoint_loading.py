@@ -88,6 +88,7 @@ def conventions():
         yield fp8(f"block {shape}", e, e.scales, "_scale_inv")
     e = encoded("fp8_128x128", (192, 200))
     yield fp8("block weight_scale", e, e.scales)
+    yield pytest.param({"m.weight": e.codes.view(E4M3), "m.scale": e.scales}, e, id="block scale")
     yield fp8("block of rank 4", e, e.scales.reshape(2, 1, 2, 1))
     e = dataclasses.replace(e, scales=np.float32([[2.0**-127, 0.25], [1, 2.0**100]]))
     yield fp8("e8m0 block", e, np.uint8([[0, 125], [127, 227]]).view(E8M0), "_scale_inv")
@@ -101,6 +102,9 @@ def conventions():
     e = encoded("fp8_tensor")
     for shape in ((), (1,), (1, 1)):
         yield fp8(f"tensor {shape}", e, e.scales.reshape(shape))
+    for name in ("scale_weight", "qscale_weight"):
+        tensors = {"m.weight": e.codes.view(E4M3), f"m.{name}": e.scales.reshape(1)}
+        yield pytest.param(tensors, e, id=name)
     yield fp8("tensor weight_scale_inv", e, e.scales.reshape(()), "_scale_inv")
     e = encoded("fp8_tensor", (3, 6, 64))
     yield fp8("one for each expert", e, e.scales.reshape(3))
@@ -119,6 +123,40 @@ def test_convention(tmp_path, tensors, weight):
     )
 
 
+@pytest.mark.parametrize(
+    ("format", "transposed"),
+    [*itertools.product(["nvfp4", "mxfp4", "fp8_row"], [False, True]), ("fp8_tensor", False)],
+)
+@pytest.mark.parametrize("shape", [(3, 32, 64), (2, 6, 40)])  # Square bytes; a partial block.
+def test_stacked_experts(tmp_path, format, transposed, shape):
+    e = encoded(format, shape)
+    data = pack(e.codes) if "fp4" in format else e.codes.view(E4M3)
+    tensors = {
+        "up": data,
+        "up_weight_scale": e.scales.view(E4M3 if format == "nvfp4" else e.scales.dtype),
+    }
+    if transposed:
+        tensors = {name: x.swapaxes(1, 2) for name, x in tensors.items()}
+    if format == "nvfp4":
+        tensors["up_weight_scale_2"] = e.tensor_scale
+    assert_same_bytes(jaxmma.load_safetensors(write(tmp_path / "w", tensors)), {"up": e.array()})
+
+
+def test_fp8_for_comfyui_has_the_usual_layout(tmp_path):
+    e, mark = encoded("fp8_tensor"), {"m.comfy_quant": np.uint8([123, 125])}
+    tensors = {"m.weight": e.codes.view(E4M3), "m.weight_scale": e.scales.reshape(())} | mark
+    path = write(tmp_path / "w", tensors, {"_quantization_metadata": "{}"})
+    assert_same_bytes(jaxmma.load_safetensors(path), {"m.weight": e.array()} | mark)
+
+
+def test_an_index_may_name_saved_quantized_arrays(tmp_path):
+    arrays = {"a": encoded("nvfp4").array(), "b": encoded("mxfp8").array()}
+    for name, w in arrays.items():
+        jaxmma.save_safetensors(tmp_path / f"{name}.safetensors", {name: w})
+    checkpoints.write_index(tmp_path, {name: f"{name}.safetensors" for name in arrays})
+    assert_same_bytes(jaxmma.load_safetensors(tmp_path), arrays)
+
+
 def test_a_loaded_weight_multiplies(tmp_path):
     e, x = encoded("nvfp4"), families.gaussian((3, 64), 1)
     w = jaxmma.load_safetensors(write(tmp_path / "w", checkpoints.modelopt(e)))["m.weight"]
@@ -131,6 +169,10 @@ def test_tensors_of_no_convention_stay_arrays(tmp_path):
         "w": np.arange(12, dtype=np.uint8).reshape(4, 3).view(E2M1),
         "w_scale": np.uint8([[127]] * 4).view(E8M0),
         "cast.weight": np.ones((2, 2), E4M3),
+        "cast.scale": np.ones(2, np.float32),
+        "gate_up": np.ones((3, 4, 8), np.uint8),
+        "gate_up_weight_scale": np.ones((3, 4, 1), E4M3),
+        "gate_up_weight_scale_2": np.ones((3, 2), np.float32),
         "dense.weight": np.ones((2, 2), np.float32),
         "dense.weight_scale": np.float32(2),
         "num_blocks": np.uint8([3]),

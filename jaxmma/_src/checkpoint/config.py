@@ -40,6 +40,8 @@ def read(folder: Path) -> Config:
     if method is not None and not str(method).lower().startswith(_METHODS):
         raise _unsupported(path, "quant_method", method)
     _check_algorithm(path, section)
+    if section.get("swap_weight_nibbles"):
+        raise _unsupported(path, "swap_weight_nibbles", True)
     block = section.get("weight_block_size")
     return Config(
         quantized=bool(section or modelopt.get("quant_algo")),

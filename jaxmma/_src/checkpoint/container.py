@@ -17,6 +17,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from jaxmma._src.array import swap_shape_if
 from jaxmma._src.checks import MAX_DIMENSION
 
 METADATA = "__metadata__"
@@ -63,14 +64,24 @@ class Tensor:
     shape: tuple[int, ...]
     start: int
     nbytes: int
+    swapped: bool = False  # Whether the file has the last two axes in the other order.
 
     def __str__(self) -> str:
-        return f"{self.name!r} ({self.dtype} {list(self.shape)})"
+        return f"{self.name!r} ({self.dtype} {list(self.shape)}{', transposed' * self.swapped})"
+
+    def transposed(self) -> "Tensor":
+        """With its last two axes swapped, for any dtype of whole bytes."""
+        shape = swap_shape_if(self.shape, -2)
+        return dataclasses.replace(self, shape=shape, swapped=not self.swapped)
 
     def error(self, cause: str) -> ValueError:
         return ValueError(f"{self.path}: tensor {self} {cause}")
 
     def read_bytes(self) -> NDArray[np.uint8]:
+        if self.swapped:
+            data, values = aligned_bytes((self.nbytes,)), self.transposed().read()
+            data.view(values.dtype).reshape(self.shape)[...] = values.swapaxes(-1, -2)
+            return data
         # A memory map would kill the process if the file shrank, and count as resident memory.
         data = aligned_bytes((self.nbytes,))
         with self.path.open("rb") as file:

@@ -1,13 +1,13 @@
 """Recognizes the quantized weights of other libraries' checkpoints by name, dtype and shape."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from jaxmma._src import formats
 from jaxmma._src.checkpoint.config import SUPPORTED, Config
-from jaxmma._src.checkpoint.container import Tensor
+from jaxmma._src.checkpoint.container import Header, Tensor
 from jaxmma._src.checkpoint.entries import Entry, Plain, Quantized
-from jaxmma._src.formats import Format
+from jaxmma._src.formats import Format, ScaleType
 
 Shape = tuple[int, ...]
 
@@ -24,6 +24,7 @@ _UNSUPPORTED = {
     "SCB": "bitsandbytes",
     "bitmask": "sparse compression",
 }
+_COMFYUI_METADATA, _COMFYUI_TENSOR = "_quantization_metadata", "comfy_quant"
 
 
 def recognize(tensors: Mapping[str, Tensor], config: Config) -> list[tuple[str, Entry]]:
@@ -47,6 +48,19 @@ def recognize(tensors: Mapping[str, Tensor], config: Config) -> list[tuple[str, 
             _check_stands_alone(tensor, tensors, config)
             entries.append((name, Plain(tensor)))
     return entries
+
+
+def refuse_comfyui(headers: Sequence[Header], entries: Iterable[tuple[str, Entry]]) -> None:
+    """Its MX and NVFP4 weights have ModelOpt's names and shapes, with the bytes in other orders."""
+    names = (name for header in headers for name in header.tensors)
+    marks = [key for header in headers for key in header.metadata if key == _COMFYUI_METADATA]
+    marks += [name for name in names if _last_part(name) == _COMFYUI_TENSOR]
+    for _, entry in entries:
+        if marks and isinstance(entry, Quantized) and entry.format.scale is not ScaleType.FLOAT32:
+            raise entry.data.error(
+                f"belongs to an unsupported scheme: {marks[0]!r} marks a file for ComfyUI, whose "
+                f"{entry.format} weights may have swizzled scales and swapped nibbles"
+            )
 
 
 def _last_part(name: str) -> str:
@@ -101,9 +115,9 @@ def _weight(
     """The other conventions: a weight's scales carry its name, with a suffix."""
     packed = _last_part(data.name) == "weight_packed"
     name = data.name.removesuffix("_packed") if packed else data.name
-    # Stacked experts have other names than "weight", but so do unrelated pairs x and x_scale.
-    suffixes = _SCALE_SUFFIXES if _last_part(name) == "weight" else ("_scale_inv",)
-    found = {suffix: tensors[name + suffix] for suffix in suffixes if name + suffix in tensors}
+    found = (_module_scales if _last_part(name) == "weight" else _expert_scales)(
+        name, data, tensors
+    )
     if data.dtype in WIDE_FLOATS or not (found or packed):
         return None
     if data.dtype not in (*_FP8, "F4", "U8"):
@@ -111,22 +125,58 @@ def _weight(
     if len(data.shape) < 2:
         raise data.error("has the wrong shape; expected [..., out, in]")
     scales = found.get("_scale_inv") or found.get("_scale")
+    stem = name if _last_part(name) == "weight" else f"{name}_weight"
     if scales is None:
-        raise _missing(data, "scale", f"{name}_scale")
+        raise _missing(data, "scale", f"{stem}_scale")
+    if stem != name and _is_blocked_along_rows(data, scales):
+        data, scales = data.transposed(), scales.transposed()
     multiplier, divisor = found.get("_scale_2"), found.get("_global_scale")
     if data.dtype in _FP8:
-        weight = _fp8(data, scales, config)
+        weight = _fp8(data, scales, config, inverse="_scale_inv" in found)
     elif multiplier or divisor or scales.dtype == "F8_E4M3":
         if (tensor_scale := multiplier or divisor) is None:
-            raise _missing(data, "scale", name + ("_global_scale" if packed else "_scale_2"))
+            raise _missing(data, "scale", stem + ("_global_scale" if packed else "_scale_2"))
         weight = _nvfp4(data, scales, tensor_scale, divides=multiplier is None)
     else:
         _check_dtype(scales, data, _E8M0)
         weight = _fitting(["mxfp4"], _fp4_shape(data), data, scales)
     for tensor in found.values():
-        if tensor not in weight.tensors:
+        if tensor.name not in (used.name for used in weight.tensors):
             raise tensor.error(f"is one scale too many for the {weight.format} weight {data}")
     return name, weight
+
+
+def _suffixed(stem: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {end: tensors[stem + end] for end in _SCALE_SUFFIXES if stem + end in tensors}
+
+
+def _module_scales(name: str, data: Tensor, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The scales of `<module>.weight`, by the suffix that they usually have."""
+    if (found := _suffixed(name, tensors)) or data.dtype not in _FP8 or len(data.shape) < 2:
+        return found
+    module = name.removesuffix("weight")
+    if scale := tensors.get(f"{module}scale_weight") or tensors.get(f"{module}qscale_weight"):
+        return {"_scale": scale}
+    # DeepSeek's name for a grid of scales. Under so common a name, a vector is something else.
+    grid = tensors.get(f"{module}scale")
+    return {"_scale_inv": grid} if grid and len(grid.shape) == len(data.shape) else {}
+
+
+def _expert_scales(name: str, data: Tensor, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Likewise for stacked experts. An `x_scale` is not one: it may be unrelated to `x`."""
+    if scales := tensors.get(f"{name}_scale_inv"):
+        return {"_scale_inv": scales}
+    found = _suffixed(f"{name}_weight", tensors)
+    # A fused gate and up projection with a tensor scale for each half is no single array.
+    halves = "_scale_2" in found and found["_scale_2"].shape == (*data.shape[:-2], 2)
+    return {} if halves else found
+
+
+def _is_blocked_along_rows(data: Tensor, scales: Tensor) -> bool:
+    """Llama 4 stores its experts as [..., in, out]."""
+    if data.dtype == "F4" or len(scales.shape) != len(data.shape):
+        return False
+    return scales.shape[-2] < data.shape[-2] and scales.shape[-1] == data.shape[-1] > 1
 
 
 def _fp4_shape(data: Tensor) -> Shape:
@@ -146,13 +196,13 @@ def _nvfp4(data: Tensor, scales: Tensor, tensor_scale: Tensor, divides: bool) ->
     return dataclasses.replace(weight, tensor_scale=tensor_scale, divides=divides)
 
 
-def _fp8(data: Tensor, scales: Tensor, config: Config) -> Quantized:
+def _fp8(data: Tensor, scales: Tensor, config: Config, inverse: bool) -> Quantized:
     if data.dtype == "F8_E5M2":
         _check_dtype(scales, data, _E8M0)
         return _fitting(["mxfp8_e5m2"], data.shape, data, scales)
     _check_dtype(scales, data, (*WIDE_FLOATS, *_E8M0))
     # Where a small matrix fits several of these, they give the same values.
-    if scales.name.endswith("_scale_inv"):
+    if inverse:
         names = ["fp8_128x128", "fp8_1x128", "fp8_row", "fp8_tensor"]
         declared = config.inverse_blocks
         if not declared and scales.shape[-2:] == (1, 1):

@@ -59,7 +59,8 @@ def _plan(path: Path) -> dict[str, Entry]:
     """Checks the whole checkpoint without reading a tensor."""
     headers = shards.read_headers(path)
     entries = [entry for h in headers if schema.is_own(h) for entry in schema.decode(h)]
-    tensors = _unique(item for h in headers if not schema.is_own(h) for item in h.tensors.items())
+    foreign = [header for header in headers if not schema.is_own(header)]
+    tensors = _unique(item for header in foreign for item in header.tensors.items())
     if tensors:
         # A configuration that merely lies beside a file of plain floats says nothing about it.
         alone = headers[0].path == path
@@ -67,7 +68,9 @@ def _plan(path: Path) -> dict[str, Entry]:
             declared = config.Config()
         else:
             declared = config.read(path if path.is_dir() else path.parent)
-        entries += conventions.recognize(tensors, declared)
+        recognized = conventions.recognize(tensors, declared)
+        conventions.refuse_comfyui(foreign, recognized)
+        entries += recognized
     return _unique(entries)
 
 

@@ -22,7 +22,7 @@ def save_safetensors(path: str | os.PathLike[str], tensors: Mapping[str, Any]) -
     """Writes arrays to one safetensors file, which `load_safetensors` restores bit for bit.
 
     The write is atomic: if it fails, what was at `path` stays whole. Every later release of jaxmma
-    opens the file.
+    opens the file. Restoring 64-bit arrays as such takes JAX's 64-bit mode.
 
     Args:
       path: The file to write, in a folder that exists.

@@ -5,7 +5,7 @@ import re
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from jaxmma._src.checkpoint import container
+from jaxmma._src.checkpoint import container, schema
 from jaxmma._src.checkpoint.container import Header
 
 _WEIGHTS = "model.safetensors"
@@ -86,8 +86,9 @@ def _read_index(index: Path) -> list[Header]:
     for path in paths.values():
         _require(path, f"the shard is missing, though {index.name} lists it")
     headers = {path: container.read_header(path) for path in paths.values()}
+    held = {path: _names(header) for path, header in headers.items()}
     for name, shard in homes.items():
-        if name not in headers[paths[shard]].tensors:
+        if name not in held[paths[shard]]:
             raise ValueError(
                 f"{paths[shard]}: tensor {name!r} is missing, though {index.name} puts it there"
             )
@@ -101,6 +102,11 @@ def _read_index(index: Path) -> list[Header]:
         return dataclasses.replace(header, tensors=tensors)
 
     return [without_stale_copies(header) for header in headers.values()]
+
+
+def _names(header: Header) -> set[str]:
+    """An index may list a saved `QuantizedArray` by its own name, or by those of its leaves."""
+    return {*header.tensors, *(dict(schema.decode(header)) if schema.is_own(header) else ())}
 
 
 def _shard_path(index: Path, shard: str) -> Path:
