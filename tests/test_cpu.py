@@ -38,9 +38,9 @@ def round_trip(x, implementation=None):
         (("float32", "mxfp4"), (1, 300, 96), FEW, [FEW]),
         (("mxfp8", "nvfp4"), (8, 300, 96), FEW, [FEW]),
         (("fp8_row", "bfloat16"), (300, 8, 96), FEW, [FEW]),
-        (("bfloat16", "mxfp4"), (512, 300, 96), MANY, ["dequantize"]),
-        (("mxfp8", "bfloat16"), (8, 512, 96), MANY, ["dequantize"]),
-        (("nvfp4", "nvfp4"), (512, 300, 96), MANY, ["dequantize"] * 2),
+        (("bfloat16", "mxfp4"), (1024, 300, 96), MANY, ["dequantize"]),
+        (("mxfp8", "bfloat16"), (8, 1024, 96), MANY, ["dequantize"]),
+        (("nvfp4", "nvfp4"), (1024, 1000, 96), MANY, ["dequantize"] * 2),
     ],
     ids=case_id,
 )
@@ -108,13 +108,13 @@ def test_xla_keeps_its_own_handling_of_subnormals(on_cpu):
 
 DIGEST = """
 import hashlib, pathlib, jax, numpy as np, jaxmma
-x = np.random.default_rng(0).standard_normal((2100, 700), np.float32)
+x = np.random.default_rng(0).standard_normal((2100, 800), np.float32)
 
 @jax.jit
 def results(x):
     w = jaxmma.quantize(x, "nvfp4", 0, key=jax.random.key(0), implementation="native")
     rows = jaxmma.quantize(x, "fp8_row", implementation="native")
-    return w, rows, [jaxmma.scaled_dot(x.T[:m], w, implementation="native") for m in (1, 9, 300)]
+    return w, rows, [jaxmma.scaled_dot(x.T[:m], w, implementation="native") for m in (1, 9, 800)]
 
 leaves = jax.tree.leaves(jax.device_get(results(x)))
 print(hashlib.sha256(b"".join(leaf.tobytes() for leaf in leaves)).hexdigest())

@@ -5,6 +5,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxmma._src.backends import calls, xla_dot
 from jaxmma._src.backends.cpu import library
@@ -16,9 +17,8 @@ from jaxmma._src.formats import Element, with_encoding
 from jaxmma._src.operand import Operand
 
 _SLAB = 64
-# Past these, XLA's product, which may use wider instructions, repays decoding to memory.
-_FEW_TOKENS = 128
-_FEW_PORTABLE_TOKENS = 32
+# For each instruction set, about where XLA's product repays decoding the weights to memory.
+_MOST_TOKENS = {"avx512": 256, "avx2": 768, "portable": 32}
 
 
 def _is_weight(operand: Operand) -> bool:
@@ -43,7 +43,7 @@ def _weights_refusal(product: Product) -> str | None:
 
 def _too_many_tokens(product: Product, target: Target) -> str | None:
     tokens = _tokens(product)
-    limit = _FEW_PORTABLE_TOKENS if library.LIBRARY.instructions == "portable" else _FEW_TOKENS
+    limit = _MOST_TOKENS[library.LIBRARY.instructions or "portable"]
     return f"is for up to {limit} tokens, not {tokens}" if tokens > limit else None
 
 
@@ -82,7 +82,8 @@ def _decoded(operand: Operand) -> Operand:
 
 
 def _run_decode(product: Product, variant: Variant) -> Result:
-    lhs, rhs = map(_decoded, product.operands)
+    # With a transpose folded into it, XLA's product sums in an order that depends on the threads.
+    lhs, rhs = lax.optimization_barrier([_decoded(operand) for operand in product.operands])
     return Result(xla_dot.multiply(dataclasses.replace(product, lhs=lhs, rhs=rhs), "cpu"))
 
 
