@@ -132,8 +132,9 @@ def test_empty_operands(shape):
 def test_two_float64_operands_keep_their_precision():
     x = np.full((3, 1), 1 + 2.0**-40)
     with jax.enable_x64():
-        out = ragged_scaled_dot(x, np.ones((2, 1, 1)), np.array([-1, 2]))
-    assert out.ravel().tolist() == [x[0, 0], x[0, 0], 0]
+        w = np.array([np.nan, 1]).reshape(2, 1, 1)
+        out = jax.vmap(lambda x: ragged_scaled_dot(x, w, np.array([-1, 2])))(np.stack([x, -x]))
+    assert np.ravel(out).tolist() == [x[0, 0], x[0, 0], 0, -x[0, 0], -x[0, 0], 0]
 
 
 @pytest.mark.parametrize(
@@ -193,10 +194,11 @@ def test_a_pinned_kernel_that_cannot_serve_says_why(pretend_gpu):
         machine.lower_for_cuda(ragged_scaled_dot, *operands)
 
 
-def test_export():
+def test_export_for_any_number_of_rows():
     x, w, _ = groups.operands(2, 6, 8, 32)
     run = jax.jit(lambda x, w, sizes: ragged_scaled_dot(x, w, sizes, recipe="mxfp8"))
-    exported = jax.export.export(run)(x, w, np.int32([0, 0]))
+    any_rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("m, 32"), x.dtype)
+    exported = jax.export.export(run)(any_rows, w, np.int32([0, 0]))
     sizes = np.int32([1, 4])
     expected = groups.layer(x, w, np.zeros((6, 8)), sizes, jaxmma.Recipe.named("mxfp8"))[0]
     assert_none({"": groups.by_group(exported.call(x, w, sizes), *expected, sizes)})

@@ -219,3 +219,10 @@ def test_all_three_products_are_native(pretend_gpu, name, kernel):
     expected = [*["quantize_groups"] * 2, "quantize_orientations", *[f"{kernel}_grouped"] * 3]
     assert sorted(machine.handlers(lowered)) == expected
     assert "while" not in lowered.as_text()
+
+
+@pytest.mark.parametrize("name", ["nvfp4", "whole axes", "none"])
+def test_strict_promotion(name):
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        lowered = train.lower(*groups.operands(2, 9, 4, 5), np.int32([3, 5]), RECIPES[name])
+    assert [result.shape for result in lowered.out_info] == [(9, 4), (9, 5), (2, 5, 4)]

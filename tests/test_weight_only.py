@@ -138,7 +138,7 @@ def abstract(kind, shape, axis):
     ids=str,
 )
 def test_the_planner_chooses_by_shape_and_device(pretend_gpu, gpu, activations, tokens, expected):
-    pretend_gpu(gpu)
+    pretend_gpu(gpu, ("80", "90a", "120"))
     x, w = abstract(activations, (tokens, 2880), 1), abstract("mxfp4", (2880, 5760), 0)
     for operands in ((x, w), (w.mT, abstract(activations, (2880, tokens), 0))):
         program = machine.lower_for_cuda(jaxmma.scaled_dot, *operands)

@@ -51,7 +51,9 @@ class Groups:
 
     def capacity(self, height: int) -> int:
         """The most strips of this height that any sizes need."""
-        return int((self.rows + (height - 1) * min(self.count, self.rows)) // height)
+        busy = jax.core.min_dim(self.count, self.rows)  # Under jax.export, rows may be symbolic.
+        strips: int = jax.core.max_dim((self.rows + (height - 1) * busy) // height, 1)
+        return strips
 
     def oriented_shape(self, columns: int, axis: int) -> tuple[int, int, int]:
         """The operand that [1, rows, columns] becomes, with `axis` as its K."""
@@ -63,8 +65,8 @@ class Groups:
 
     def bounds(self) -> tuple[jax.Array, jax.Array]:
         """Each group's first row, and its size as it counts."""
-        sizes = jnp.clip(self.sizes, 0, self.rows)
-        if self.count * self.rows <= MAX_DIMENSION:
+        sizes = jnp.clip(self.sizes, 0, jnp.asarray(self.rows, jnp.int32))
+        if isinstance(self.rows, int) and self.count * self.rows <= MAX_DIMENSION:
             ends = jnp.minimum(jnp.cumsum(sizes, dtype=jnp.int32), self.rows)
         else:  # That sum could overflow.
             ends = lax.associative_scan(lambda a, b: a + jnp.minimum(b, self.rows - a), sizes)
@@ -90,7 +92,7 @@ class Groups:
     def spread(self, x: jax.Array) -> jax.Array:
         """[rows, ...] -> [spread_rows, ...]"""
         strips = self.strips(ALIGNMENT)
-        row = strips.first[:, None] + jnp.arange(ALIGNMENT, dtype=jnp.int32)
+        row = strips.first[:, None] + jnp.arange(ALIGNMENT, dtype=jnp.int32)[None]
         return _take(x, jnp.where(row < strips.end[:, None], row, self.rows).ravel())
 
     def collect(self, x: jax.Array) -> jax.Array:
@@ -115,7 +117,7 @@ def select_rows(operand: Operand, select: Callable[[jax.Array], jax.Array]) -> O
 
 def _search(ends: jax.Array, index: jax.Array) -> jax.Array:
     """The first of the ends past each index, without a loop."""
-    return jnp.sum(ends <= index[:, None], axis=1, dtype=jnp.int32)
+    return jnp.sum(ends[None] <= index[:, None], axis=1, dtype=jnp.int32)
 
 
 def _take(x: jax.Array, rows: jax.Array) -> jax.Array:

@@ -111,18 +111,30 @@ def _multiply(
 ) -> jax.Array:
     (m, _), (_, _, n) = left.value.shape, right.value.shape
     if 0 in (m, *right.value.shape):
-        return jnp.zeros((m, n), call.dtype)
+        return jnp.zeros_like(jax.tree.leaves(left)[0], call.dtype, (m, n))
     groups = Groups(sizes, m)
     if call.recipe is not None:
         operands, layer = dot._layer(left, right, call, call.recipe, key is not None)
         seed = dot._seed(operands, layer, key)
         out, tally = training.multiply(operands[0], operands[1], groups, seed, layer)
     elif left.scale_type is None and right.scale_type is None and call.dtype == np.float64:
-        lhs, rhs = left.value.astype(call.dtype), right.value.astype(call.dtype)
-        return lax.ragged_dot(lhs, rhs, groups.bounds()[1])
+        return _in_float64(left.value.astype(call.dtype), right.value.astype(call.dtype), groups)
     else:
         product = canonical.product(left, right, call.axes, call.highest, call.dtype)
         product = dataclasses.replace(product, groups=groups)
         out, tally = ragged_dot.multiply(product, call.implementation)
     hooks.report_rescues(tally + 0)
     return out[0].astype(call.dtype)
+
+
+def _in_float64(lhs: jax.Array, rhs: jax.Array, groups: Groups) -> jax.Array:
+    """The primitives accumulate in float32, so this masks a whole product for each group."""
+    owner = groups.owners()[0][:, None]
+
+    def add_group(out: jax.Array, expert: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
+        group, weights = expert
+        return jnp.where(owner == group, jnp.where(owner == group, lhs, 0) @ weights, out), None
+
+    # This product is empty. Inside `shard_map`, it varies over the same axes as the others.
+    zeros = jnp.where(owner < 0, lhs[:, :0] @ rhs[0, :0], 0)
+    return lax.scan(add_group, zeros, (jnp.arange(groups.count, dtype=jnp.int32), rhs))[0]

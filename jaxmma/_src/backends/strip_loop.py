@@ -25,8 +25,10 @@ def multiply(product: Product, dense: Multiply) -> jax.Array:
 
 def _strip_height(groups: Groups) -> int:
     """The mean size, rounded up to a power of two."""
-    height = 1 << (ceil_div(groups.rows, groups.count) - 1).bit_length()
-    return min(max(height, _LOWEST_STRIP), _HIGHEST_STRIP, groups.rows)
+    mean = ceil_div(groups.rows, groups.count)  # Symbolic, at times, under jax.export.
+    height = 1 << (mean - 1).bit_length() if isinstance(mean, int) else ALIGNMENT
+    lower: int = jax.core.min_dim(min(max(height, _LOWEST_STRIP), _HIGHEST_STRIP), groups.rows)
+    return lower
 
 
 def _multiply_rows(product: Product, groups: Groups, dense: Multiply) -> jax.Array:
@@ -39,7 +41,7 @@ def _multiply_rows(product: Product, groups: Groups, dense: Multiply) -> jax.Arr
         lhs = select_rows(product.lhs, lambda x: lax.dynamic_slice_in_dim(x, top, height, 1))
         rhs = jax.tree.map(lambda x: x[strips.group[index], None], product.rhs)
         values = dense(Product(lhs, rhs, product.tolerance, product.dtype))
-        row = top + jnp.arange(height, dtype=jnp.int32)[:, None]
+        row = top + jnp.arange(height, dtype=jnp.int32)[None, :, None]
         earlier = lax.dynamic_slice_in_dim(out, top, height, 1)
         values = jnp.where((row >= first) & (row < end), values, earlier)
         return lax.dynamic_update_slice_in_dim(out, values, top, 1)
@@ -56,7 +58,7 @@ def _contract_groups(product: Product, groups: Groups, dense: Multiply) -> jax.A
         group = strips.group[index]
 
         def part(x: jax.Array) -> jax.Array:
-            length = x.shape[2] // len(strips.group)
+            length = x.shape[2] // strips.group.shape[0]
             return lax.dynamic_slice_in_dim(x, index * length, length, 2)
 
         def strip(operand: Operand) -> Operand:

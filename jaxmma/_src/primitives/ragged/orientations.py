@@ -93,7 +93,7 @@ def _portable(
     if how.format.block[1] is None or formats.has_tensor_scale(how.format):
         values = _with_group_maxima(values, owner, groups.count, how.format)
     if seed is not None:
-        seed = seed + jnp.arange(len(owner), dtype=jnp.uint32)[:, None] * jnp.uint32(0x9E3779B9)
+        seed = seed + jnp.arange(owner.shape[0], dtype=jnp.uint32)[:, None] * jnp.uint32(0x9E3779B9)
     strips = Operand.stored(quantize(values, None, seed, how, implementation))
 
     outer = strips.outer
