@@ -19,6 +19,8 @@ def readme_names():
     return {
         "x": jnp.asarray(families.gaussian((8, 128)), jnp.bfloat16),
         "weights": jnp.asarray(families.gaussian((128, 64), 1)),
+        "experts": jnp.asarray(families.gaussian((2, 128, 64), 2)),
+        "group_sizes": jnp.array([5, 3]),
     }
 
 
