@@ -7,6 +7,8 @@ import pytest
 
 WITHOUT_A_MESH = {
     "test_an_exported_layer_runs",  # JAX cannot call a symbolic shape under an Explicit mesh.
+    "test_it_agrees_with_lax_and_compiles_once_for_all_sizes",  # Nor lax.ragged_dot, in these two.
+    "test_blocks_along_the_wrong_axis_warn_and_work",
     "test_agrees_with_lax",  # These two use the CPU beside a GPU.
     "test_native_raises_on_a_cpu_without_kernels",
 }

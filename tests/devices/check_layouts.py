@@ -166,7 +166,8 @@ def test_stored_weights(format, name, kind):
 @pytest.mark.parametrize("operands", ["arrays", "scales"])
 def test_two_quantized_operands(operands, name, kind):
     layout, prefix = LAYOUTS[name], "scaled:" * (operands == "scales")
-    x, w = side(prefix + "nvfp4", X), side(prefix + "mxfp8", W.T)
+    # jax 0.10 cannot pass a sharded float4 array to a compiled function.
+    x, w = side("scaled:mxfp8_e5m2" if prefix else "nvfp4", X), side(prefix + "mxfp8", W.T)
     specs = layout.x, P(*(*layout.w, None)[1::-1])
 
     def layer(x, w, x_scale, w_scale):
