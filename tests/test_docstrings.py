@@ -12,6 +12,7 @@ DOCUMENTED = [
     jaxmma.Format,
     jaxmma.QuantizedArray,
     jaxmma.QuantizedArray.from_codes,
+    jaxmma.QuantizedArray.storage_spec,
     jaxmma.Recipe,
     jaxmma.compare_formats,
     jaxmma.dequantize,

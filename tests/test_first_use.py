@@ -12,6 +12,7 @@ import pytest
 import machine
 from jaxmma._src.backends import first_use, plan, strip_loop, xla_dot
 from jaxmma._src.backends.kernel import Kernel, Result
+from jaxmma._src.backends.known_answer import Case
 from jaxmma._src.backends.target import Target, default_target
 from jaxmma._src.groups import Groups
 from problems import Problem, assert_none, case_id
@@ -178,6 +179,40 @@ def test_each_encoding_and_variant_is_checked_once():
         ("e4m3", "float32", True, (1,)),
         ("e2m1", "float32", False, (1,)),
     ]
+
+
+@pytest.mark.parametrize(("m", "n"), [(3, 2), (2, 3), (40, 30), (8, 9), (900, 800), (70, 70)])
+def test_the_small_product_keeps_the_larger_operand_and_few_tokens(m, n):
+    case = Case.like(Problem.drawn(MX, (m, n, 32)).product())
+    rows = case.lhs.rows, case.rhs.rows
+    assert (rows[0] > rows[1], min(rows) <= 8) == (m > n, min(m, n) <= 8)
+
+
+def test_a_fault_in_a_blocks_later_tiles_is_found():
+    def wrong_later(product):
+        return sound(product).at[4:].set(0)
+
+    product = Problem.drawn(("nvfp4", "nvfp4"), SHAPE).product()
+    target = dataclasses.replace(untested_gpu(), cores=6)
+    right, wrong = (kernel(f.__name__, f, recycles_tiles=True) for f in (sound, wrong_later))
+    assert first_use.failure(right, product, (), target) is None
+    with pytest.warns(RuntimeWarning, match="outputs are wrong"):
+        assert first_use.failure(wrong, product, (), target)
+    assert plan.KERNELS["sm100_block_scaled"].recycles_tiles
+
+
+def test_a_lack_of_memory_is_no_lasting_verdict():
+    errors = [RuntimeError("RESOURCE_EXHAUSTED: out of memory")]
+
+    def short_of_memory(product):
+        if errors:
+            raise errors.pop()
+        return sound(product)
+
+    arguments = kernel("", short_of_memory), Problem.drawn(MX, SHAPE).product(), (), untested_gpu()
+    with pytest.warns(RuntimeWarning, match="out of memory"):
+        assert first_use.failure(*arguments)
+    assert first_use.failure(*arguments) is None
 
 
 def test_threads_share_one_check():

@@ -34,11 +34,10 @@ def check_the_example():
         assert_close(got, np.float64(expected), LOOSE)
 
 
-def check_sharded_operands(axis_type):
+def check_sharded_operands(axis_type, recipe):
     mesh = jax.make_mesh((4,), ("x",), (axis_type,))
     operands, sizes = groups.operands(4, 64, 32, 32), np.int32([9, 0, 33, 20])
     placed = jax.device_put(operands, jax.NamedSharding(mesh, jax.P("x")))
-    recipe = jaxmma.Recipe.named("mxfp8")
 
     def layer(x, w):
         out = jaxmma.ragged_scaled_dot(x, w, sizes, recipe=recipe)
@@ -46,13 +45,15 @@ def check_sharded_operands(axis_type):
 
     with jax.set_mesh(mesh):
         results = jax.jit(functools.partial(layers.pulled_back, layer))(*placed)
-    assert_none(groups.layer_violations(results, groups.layer(*operands, sizes, recipe), sizes))
+    expected = groups.layer(*operands, sizes, recipe or jaxmma.Recipe(None, None, None))
+    assert_none(groups.layer_violations(results, expected, sizes))
 
 
 def check_on_four_devices():
     check_the_example()
-    check_sharded_operands(jax.sharding.AxisType.Explicit)
-    check_sharded_operands(jax.sharding.AxisType.Auto)
+    mxfp8, kinds = jaxmma.Recipe.named("mxfp8"), jax.sharding.AxisType
+    for axis_type, recipe in ((kinds.Explicit, mxfp8), (kinds.Explicit, None), (kinds.Auto, mxfp8)):
+        check_sharded_operands(axis_type, recipe)
 
 
 def test_four_devices():

@@ -226,3 +226,16 @@ def test_strict_promotion(name):
     with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
         lowered = train.lower(*groups.operands(2, 9, 4, 5), np.int32([3, 5]), RECIPES[name])
     assert [result.shape for result in lowered.out_info] == [(9, 4), (9, 5), (2, 5, 4)]
+
+
+@pytest.mark.parametrize("recipe", [None, "mxfp8"])
+def test_the_checkpoint_policy_saves_the_product(recipe):
+    x, w, _ = groups.operands(2, 9, 4, 32)
+
+    def products(policy):
+        layer = jax.checkpoint(
+            lambda x: jnp.sin(ragged_scaled_dot(x, w, [4, 5], recipe=recipe)), policy=policy
+        )
+        return str(jax.make_jaxpr(jax.grad(lambda x: layer(x).sum()))(x)).count("jaxmma_ragged_dot")
+
+    assert products(jaxmma.scaled_dots_saveable) == products(None) - 1

@@ -133,6 +133,7 @@ def check(kernel, problems):
 
 
 @pytest.mark.gpu
+@pytest.mark.memcheck
 @pytest.mark.parametrize("lhs", MX_FORMATS)
 def test_every_mx_pair(lhs):
     check(MX, {rhs: uneven((lhs, rhs), (131, 136, 544)) for rhs in MX_FORMATS})

@@ -1,6 +1,10 @@
 // The handlers: each checks its buffers, and hands tasks to one instruction set's kernels.
 #include "cpu/handlers.h"
 
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
 #include "common/conversions.h"
 #include "cpu/parallel.h"
 #include "cpu/tasks.h"
@@ -9,6 +13,17 @@ namespace jaxmma::cpu {
 namespace {
 
 double size(const Matrices& x) { return double(x.batch) * x.rows * x.columns; }
+
+// XLA maps a large result afresh, and faulting it in by small pages takes as long as converting.
+void prefer_huge_pages([[maybe_unused]] const Buffer& result) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kPage = 2 << 20;
+  const uintptr_t start = reinterpret_cast<uintptr_t>(result.untyped_data());
+  const uintptr_t first = (start + kPage - 1) / kPage * kPage,
+                  end = (start + result.size_bytes()) / kPage * kPage;
+  if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);  // A hint.
+#endif
+}
 
 template <const Kernels& kKernels>
 ffi::Future quantize(ffi::ThreadPool pool, Buffer x, Buffer given_tensor_scale, Buffer seed,
@@ -19,6 +34,7 @@ ffi::Future quantize(ffi::ThreadPool pool, Buffer x, Buffer given_tensor_scale, 
       reader, {x, given_tensor_scale, seed, *data, *scales, *tensor_scale, *maxima}, format,
       transposed, floor_scales);
   if (!reader.ok()) return failure(reader.error());
+  prefer_huge_pages(*data);
 
   Phase measure;
   if (q.maxima) {
@@ -38,6 +54,7 @@ ffi::Future dequantize(ffi::ThreadPool pool, Buffer data, Buffer scales, Buffer 
   const Dequantization d =
       read_dequantization(reader, data, scales, outer, *out, encoding, transposed);
   if (!reader.ok()) return failure(reader.error());
+  prefer_huge_pages(*out);
   const Tiling tiles(d.out, transposed, 1);
   return run_phases(pool, size(d.out), {},
                     {tiles.count(), [=](int64_t i) { kKernels.dequantize(d, tiles[i]); }});

@@ -5,23 +5,26 @@ import functools
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
-from jaxmma._src import canonical, checks, contraction, hooks, seeds
-from jaxmma._src.array import QuantizedArray
+from jaxmma._src import canonical, hooks
 from jaxmma._src.backends import plan
 from jaxmma._src.backends.plan import Plan
-from jaxmma._src.backends.problem import Product, Tolerance
+from jaxmma._src.backends.problem import Product
 from jaxmma._src.backends.target import default_target
+from jaxmma._src.call import (
+    Call,
+    gradient_seed,
+    misplaced_blocks,
+    parse_call,
+    promoted,
+    recipe_layer,
+    scale_types,
+)
 from jaxmma._src.canonical import Argument
-from jaxmma._src.formats import ScaleType
-from jaxmma._src.operand import Operand
 from jaxmma._src.primitives import training
-from jaxmma._src.primitives.dot import UNPLACED, Layouts, multiply
-from jaxmma._src.primitives.sample import sample_seed
-from jaxmma._src.recipe import Recipe, operand_formats
+from jaxmma._src.primitives.dot import multiply
+from jaxmma._src.recipe import Recipe
 from jaxmma._src.sharding import explicit, placement
 from jaxmma._src.sharding import product as product_sharding
 from jaxmma._src.sharding.layout import UNKNOWN, Layout
@@ -71,13 +74,14 @@ def scaled_dot(
     Array([[64, 64, 64],
            [64, 64, 64]], dtype=bfloat16)
     """
-    left, right, call = _parse(
+    left, right, call = parse_call(
         (lhs, lhs_scale), (rhs, rhs_scale), dimension_numbers, precision, preferred_element_type,
         recipe, key, out_sharding, implementation,
     )  # fmt: skip
+    _require_a_kernel(left, right, call, implementation)
     if left.scale_type is None and right.scale_type is None and call.recipe is None:
         return _plain_dot(left.value, right.value, call, precision)
-    if implementation != plan.XLA and (reason := _misplaced_blocks(left, right, call)):
+    if implementation != plan.XLA and (reason := misplaced_blocks(left, right, call)):
         plan.warn_slow_path(reason, stacklevel=2)
     if out_sharding is not None and explicit.mesh_of((left, right)).empty:
         # Only the result is on the mesh, and the operands may be on one device.
@@ -112,146 +116,29 @@ def explain(
     >>> explain(q, q.mT, implementation="xla").kernel
     'xla'
     """
-    left, right, call = _parse(
+    left, right, call = parse_call(
         (lhs, lhs_scale), (rhs, rhs_scale), dimension_numbers, precision, preferred_element_type,
         recipe, key, out_sharding, implementation,
     )  # fmt: skip
-    if _scale_types(left, right, call.recipe) == (None, None):
+    _require_a_kernel(left, right, call, implementation)
+    if scale_types(left, right, call.recipe) == (None, None):
         return Plan(plan.XLA, (), (f"{plan.XLA}: {_PLAIN}",))
     chosen = plan.choose(_local_product(left, right, call), default_target(), call.implementation)
-    if reason := _misplaced_blocks(left, right, call):
+    if reason := misplaced_blocks(left, right, call):
         chosen = dataclasses.replace(chosen, _reasons=(*chosen._reasons, f"slow path: {reason}"))
     return chosen
 
 
-@dataclasses.dataclass(frozen=True)
-class _Call:
-    """The static part of a call, checked."""
-
-    axes: contraction.Contraction
-    highest: bool
-    dtype: np.dtype[Any]
-    implementation: str | hooks.Pin | None
-    recipe: Recipe | None
-    out_sharding: Any
-    layouts: Layouts = UNPLACED
-
-
-def _parse(
-    lhs: tuple[Any, Any],
-    rhs: tuple[Any, Any],
-    dimension_numbers: Any,
-    precision: Any,
-    preferred_element_type: Any,
-    recipe: Any,
-    key: Any,
-    out_sharding: Any,
-    implementation: str | None,
-) -> tuple[Argument, Argument, _Call]:
-    checks.implementation(implementation)
-    checks.out_sharding(out_sharding)
-    if recipe is not None:
-        recipe = Recipe.named(recipe)
-    if key is not None:
-        if recipe is None:
-            raise ValueError("key is for a recipe's stochastic rounding; expected None without one")
-        checks.key(key)
-    left, right = _argument("lhs", *lhs), _argument("rhs", *rhs)
-    axes = contraction.parse(tuple(left.value.shape), tuple(right.value.shape), dimension_numbers)
-    for name, argument, side in (("lhs", left, axes.lhs), ("rhs", right, axes.rhs)):
-        if argument.scale is not None:
-            _check_scale_shape(name, argument, side.contracted)
-    # Packed rows can be read in place only if their axis is the innermost of the contraction.
-    for argument, side in ((right, axes.rhs), (left, axes.lhs)):
-        if (blocked := argument.blocked_axis) is not None and blocked in side.contracted:
-            axes = axes.ending_with(side.contracted.index(blocked))
-            break
-
-    plain = [argument.value for argument in (left, right) if argument.scale_type is None]
-    if implementation == "native" and _scale_types(left, right, recipe) == (None, None):
+def _require_a_kernel(
+    left: Argument, right: Argument, call: Call, implementation: str | None
+) -> None:
+    if implementation == "native" and scale_types(left, right, call.recipe) == (None, None):
         raise ValueError(f"implementation='native', but {_PLAIN}")
-    if preferred_element_type is None:
-        dtype = _promoted(plain)
-    else:
-        dtype = checks.float_dtype("preferred_element_type", preferred_element_type)
-    chosen = (
-        implementation if implementation == plan.XLA else hooks.pinned_kernel() or implementation
-    )
-    recipe = recipe if plain else None  # Two constants leave it nothing to do.
-    return left, right, _Call(axes, _is_highest(precision), dtype, chosen, recipe, out_sharding)
 
 
-def _scale_types(
-    left: Argument, right: Argument, recipe: Recipe | None
-) -> tuple[ScaleType | None, ScaleType | None]:
-    """Those of the forward product's operands, after the recipe has quantized the plain ones."""
-    formats = (None, None) if recipe is None else operand_formats(recipe)
-    lhs, rhs = (None if format is None else format.scale for format in formats)
-    return left.scale_type or lhs, right.scale_type or rhs
-
-
-def _argument(name: str, value: Any, scale: Any) -> Argument:
-    if not isinstance(value, QuantizedArray):
-        scale = None if scale is None else checks.float_array(f"{name}_scale", scale)
-        return Argument(checks.float_array(name, value), scale)
-    if scale is not None:
-        raise TypeError(f"{name} is {value}, which has its own scales; expected {name}_scale=None")
-    checks.dimensions(name, value.shape)
-    return Argument(value, None)
-
-
-def _check_scale_shape(name: str, argument: Argument, contracted: tuple[int, ...]) -> None:
-    shape, counts = argument.value.shape, argument.scale.shape
-
-    def fits(axis: int) -> bool:
-        size, count = shape[axis], counts[axis]
-        return bool(size == count or (axis in contracted and count != 0 and size % count == 0))
-
-    if len(shape) != len(counts) or not all(map(fits, range(len(shape)))):
-        raise ValueError(
-            f"{name}_scale has shape {counts}; expected {name}'s shape {shape}, with a number of "
-            f"blocks that divides the size along each of the contracted axes {contracted}"
-        )
-
-
-def _promoted(plain: list[Any]) -> np.dtype[Any]:
-    wide = [x for x in plain if x.dtype.itemsize >= 2]
-    return jnp.result_type(*wide) if wide else np.dtype(jnp.bfloat16)
-
-
-def _is_highest(precision: Any) -> bool:
-    if precision is None:
-        precision = jax.config.jax_default_matmul_precision or lax.Precision.DEFAULT
-    if isinstance(precision, (tuple, list)) and len(precision) == 2:
-        return any(map(_is_highest, precision))
-    if isinstance(precision, str):
-        precision = lax.DotAlgorithmPreset.__members__.get(precision, precision)
-    if isinstance(precision, (lax.DotAlgorithm, lax.DotAlgorithmPreset)):
-        return precision is not lax.DotAlgorithmPreset.DEFAULT
-    try:
-        return lax.Precision(precision) is not lax.Precision.DEFAULT
-    except (TypeError, ValueError):
-        raise ValueError(
-            f"precision must be None, 'default', 'high', 'highest' or another value that "
-            f"lax.dot_general takes, got {precision!r}"
-        ) from None
-
-
-def _misplaced_blocks(left: Argument, right: Argument, call: _Call) -> str | None:
-    fixes = []
-    for name, argument, side in (("lhs", left, call.axes.lhs), ("rhs", right, call.axes.rhs)):
-        blocked = argument.blocked_axis
-        if blocked is not None and side.contracted and blocked != side.contracted[-1]:
-            fixes.append(
-                f"{name} is blocked along axis {blocked}, but the product runs along axis "
-                f"{side.contracted[-1]}; quantize it with axis={side.contracted[-1]}"
-            )
-    return ". ".join(fixes) or None
-
-
-def _plain_dot(lhs: Any, rhs: Any, call: _Call, precision: Any) -> jax.Array:
+def _plain_dot(lhs: Any, rhs: Any, call: Call, precision: Any) -> jax.Array:
     if lhs.dtype != rhs.dtype or lhs.dtype.itemsize == 1:
-        common = _promoted([lhs, rhs])
+        common = promoted([lhs, rhs])
         lhs, rhs = lhs.astype(common), rhs.astype(common)
     axes, out_sharding = call.axes, call.out_sharding
     direct = axes.shape == axes.dot_shape and axes.order == tuple(sorted(axes.order))
@@ -269,41 +156,9 @@ def _plain_dot(lhs: Any, rhs: Any, call: _Call, precision: Any) -> jax.Array:
     return out if direct else explicit.constrain(axes.arrange(out), out_sharding)
 
 
-def _layer(
-    left: Argument, right: Argument, call: _Call, recipe: Recipe, keyed: bool
-) -> tuple[tuple[Operand, ...], training.Layer]:
-    arguments = left, right
-    sides = map(canonical.recipe_operand, arguments, (call.axes.lhs, call.axes.rhs))
-    operands, transposed = zip(*sides, strict=True)
-    constant = next((i for i, x in enumerate(arguments) if x.scale_type is not None), None)
-    tolerance = Tolerance.of(*_scale_types(left, right, recipe), call.highest)
-    dtype = canonical.result_dtype(call.dtype)
-    return operands, training.Layer(
-        recipe,
-        transposed,
-        constant,
-        keyed,
-        tolerance,
-        dtype,
-        call.implementation,
-        layouts=call.layouts,
-    )
-
-
-def _seed(
-    operands: tuple[Operand, ...], layer: training.Layer, key: jax.Array | None
-) -> jax.Array | None:
-    if not layer.recipe.stochastic_gradients or layer.recipe.gradients is None:
-        return None
-    if key is not None:
-        return seeds.from_key(key)
-    lhs, rhs = (sample_seed(x.data, layer.layout(side)) for side, x in enumerate(operands))
-    return lhs + rhs
-
-
 def _placed(
-    left: Argument, right: Argument, call: _Call
-) -> tuple[jax.sharding.AbstractMesh, _Call, Layout]:
+    left: Argument, right: Argument, call: Call
+) -> tuple[jax.sharding.AbstractMesh, Call, Layout]:
     """The mesh, the call with its layouts on that mesh, and the layout of the result."""
     mesh = explicit.mesh_of((left, right))
     if not mesh.explicit_axes:
@@ -313,15 +168,15 @@ def _placed(
     return mesh, dataclasses.replace(call, axes=axes, layouts=layouts), result
 
 
-def _local_product(left: Argument, right: Argument, call: _Call) -> Product:
+def _local_product(left: Argument, right: Argument, call: Call) -> Product:
     """The abstract forward product that a device computes."""
     found = []
 
-    def trace(call: _Call, left: Argument, right: Argument) -> None:
+    def trace(call: Call, left: Argument, right: Argument) -> None:
         if call.recipe is None:
             product = canonical.product(left, right, call.axes, call.highest, call.dtype)
         else:
-            product = training.forward(*_layer(left, right, call, call.recipe, False))[0]
+            product = training.forward(*recipe_layer(left, right, call, call.recipe, False))[0]
         found.append(product_sharding.local(product, call.layouts))
 
     def place(left: Argument, right: Argument) -> None:
@@ -332,20 +187,20 @@ def _local_product(left: Argument, right: Argument, call: _Call) -> Product:
     return found[0]
 
 
-def _multiply(call: _Call, left: Argument, right: Argument, key: jax.Array | None) -> jax.Array:
+def _multiply(call: Call, left: Argument, right: Argument, key: jax.Array | None) -> jax.Array:
     if call.recipe is None:
         product = canonical.product(left, right, call.axes, call.highest, call.dtype)
         out, tally = multiply(product, call.implementation, call.layouts)
     else:
-        operands, layer = _layer(left, right, call, call.recipe, key is not None)
-        out, tally = training.multiply(operands, _seed(operands, layer, key), layer)
+        operands, layer = recipe_layer(left, right, call, call.recipe, key is not None)
+        out, tally = training.multiply(operands, gradient_seed(operands, layer, key), layer)
     # JAX fails on a callback whose very argument a checkpoint policy has saved.
     hooks.report_rescues(tally + 0)
     return call.axes.arrange(out).astype(call.dtype)
 
 
 @functools.partial(jax.jit, static_argnums=2, inline=True)
-def _scaled_dot(left: Argument, right: Argument, call: _Call, key: jax.Array | None) -> jax.Array:
+def _scaled_dot(left: Argument, right: Argument, call: Call, key: jax.Array | None) -> jax.Array:
     mesh, call, layout = _placed(left, right, call)
     out = explicit.run(mesh, functools.partial(_multiply, call), left, right, key)
     return explicit.constrain(explicit.typed(mesh, out, layout), call.out_sharding)

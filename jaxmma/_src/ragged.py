@@ -9,8 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxmma._src import canonical, checks, dot, hooks
+from jaxmma._src import canonical, checks, hooks
 from jaxmma._src.backends import plan
+from jaxmma._src.call import (
+    Call,
+    gradient_seed,
+    misplaced_blocks,
+    parse_argument,
+    parse_call,
+    recipe_layer,
+)
 from jaxmma._src.canonical import Argument
 from jaxmma._src.contraction import Side
 from jaxmma._src.groups import Groups
@@ -61,17 +69,14 @@ def ragged_scaled_dot(
            [-32, -32],
            [0, 0]], dtype=bfloat16)
     """
-    checks.implementation(implementation)
-    shapes = (dot._argument(*named, None).value.shape for named in (("lhs", lhs), ("rhs", rhs)))
+    shapes = (parse_argument(*named, None).value.shape for named in (("lhs", lhs), ("rhs", rhs)))
     sizes = _checked_sizes(group_sizes, *shapes)
-    left, right, call = dot._parse(
+    left, right, call = parse_call(
         (lhs, None), (rhs, None), _CONTRACT_K, precision, preferred_element_type, recipe, key,
-        None, None,
+        None, implementation,
     )  # fmt: skip
-    if implementation == plan.XLA or call.implementation is None:
-        call = dataclasses.replace(call, implementation=implementation)
     call = dataclasses.replace(call, axes=dataclasses.replace(call.axes, rhs=_EXPERTS))
-    if implementation != plan.XLA and (reason := dot._misplaced_blocks(left, right, call)):
+    if implementation != plan.XLA and (reason := misplaced_blocks(left, right, call)):
         plan.warn_slow_path(reason, stacklevel=2)
     out: jax.Array = _ragged_scaled_dot(left, right, sizes, call, key)
     return out
@@ -98,7 +103,7 @@ def _checked_sizes(group_sizes: Any, lhs: tuple[int, ...], rhs: tuple[int, ...])
 
 @functools.partial(jax.jit, static_argnums=3, inline=True)
 def _ragged_scaled_dot(
-    left: Argument, right: Argument, sizes: jax.Array, call: dot._Call, key: jax.Array | None
+    left: Argument, right: Argument, sizes: jax.Array, call: Call, key: jax.Array | None
 ) -> jax.Array:
     """Outside `shard_map`, every device computes the whole product."""
     mesh = explicit.mesh_of((left, right, sizes))
@@ -107,15 +112,15 @@ def _ragged_scaled_dot(
 
 
 def _multiply(
-    call: dot._Call, left: Argument, right: Argument, sizes: jax.Array, key: jax.Array | None
+    call: Call, left: Argument, right: Argument, sizes: jax.Array, key: jax.Array | None
 ) -> jax.Array:
     (m, _), (_, _, n) = left.value.shape, right.value.shape
     if 0 in (m, *right.value.shape):
         return jnp.zeros_like(jax.tree.leaves(left)[0], call.dtype, (m, n))
     groups = Groups(sizes, m)
     if call.recipe is not None:
-        operands, layer = dot._layer(left, right, call, call.recipe, key is not None)
-        seed = dot._seed(operands, layer, key)
+        operands, layer = recipe_layer(left, right, call, call.recipe, key is not None)
+        seed = gradient_seed(operands, layer, key)
         out, tally = training.multiply(operands[0], operands[1], groups, seed, layer)
     elif left.scale_type is None and right.scale_type is None and call.dtype == np.float64:
         return _in_float64(left.value.astype(call.dtype), right.value.astype(call.dtype), groups)

@@ -29,15 +29,19 @@ def failure(kernel: Kernel, product: Product, variant: Variant, target: Target) 
     if not untested or 0 in (*product.shape, product.k):
         return None
     case = Case.like(product)
+    key = kernel.name, case, variant, target.capability
     verdict: Future[str | None] = Future()
     with _lock:
-        shared = _verdicts.setdefault((kernel.name, case, variant, target.capability), verdict)
+        shared = _verdicts.setdefault(key, verdict)
         if shared is verdict:
             # The caller is tracing. A new thread has none of its traces, meshes or switches.
             arguments = (verdict, kernel, case, variant, target)
             threading.Thread(target=_decide, args=arguments, daemon=True).start()
     found = shared.result()
     if found is not None and shared is verdict:
+        if "RESOURCE_EXHAUSTED" in found:  # Memory may be free by the next time.
+            with _lock:
+                del _verdicts[key]
         operands = " x ".join(operand.describe() for operand in product.operands)
         warnings.warn(
             f"jaxmma will not use {kernel.name} for {operands} on {target}: {found}. "
@@ -52,11 +56,17 @@ def _decide(
     verdict: Future[str | None], kernel: Kernel, case: Case, variant: Variant, target: Target
 ) -> None:
     try:
-        known = KnownAnswer(case)
-        found = known.mismatch(_run(kernel, known.product, variant, target.device))
+        found = _mismatch(kernel, case, variant, target)
+        if kernel.recycles_tiles and not found:
+            found = _mismatch(kernel, case.with_many_tiles(target.cores), variant, target)
     except BaseException as error:  # Callers wait for a verdict, whatever happens here.
         found = f"{type(error).__name__}: {error}"
     verdict.set_result(found and f"it failed its first-use check ({found})")
+
+
+def _mismatch(kernel: Kernel, case: Case, variant: Variant, target: Target) -> str | None:
+    known = KnownAnswer(case)
+    return known.mismatch(_run(kernel, known.product, variant, target.device))
 
 
 def _run(kernel: Kernel, product: Product, variant: Variant, device: Any) -> np.ndarray[Any, Any]:

@@ -32,6 +32,7 @@ class Kernel:
       variants: The tilings that can compute a product; one empty tuple if there is no choice.
       choose: The fastest of those.
       grouped: Whether it also computes products with `groups`.
+      recycles_tiles: Whether its blocks take several tiles, in a way that has never run on a GPU.
     """
 
     name: str
@@ -43,3 +44,4 @@ class Kernel:
     variants: Callable[[Product], Sequence[Variant]] = lambda product: [()]
     choose: Callable[[Product, Target], Variant] = lambda product, target: ()
     grouped: bool = False
+    recycles_tiles: bool = False

@@ -15,7 +15,8 @@ from jaxmma._src.operand import Operand
 _Array = np.ndarray[Any, Any]
 
 # Each leaves a partial tile. The larger sizes fill several, and K wraps every pipeline.
-_FEW_ROWS, _MANY_ROWS, _MOST_FEW_ROWS = 24, 264, 64
+_FEW_ROWS, _MANY_ROWS = 24, 264
+_SMALL_CLASSES = {8: 5, 64: _FEW_ROWS}  # From the most rows in a class, to those that stand for it.
 _SHORT_K = 33 * 128
 _ROWS, _K = 1, 2  # Axes.
 
@@ -31,12 +32,19 @@ class _Side(NamedTuple):
     outer_shape: tuple[int, int] | None
 
     @staticmethod
-    def like(operand: Operand, matrices: int, outputs: int) -> _Side:
-        rows = _FEW_ROWS if operand.shape[1] <= _MOST_FEW_ROWS else _MANY_ROWS
+    def like(operand: Operand, rows: int, matrices: int, outputs: int) -> _Side:
         outer = operand.outer
         outer_shape = None if outer is None else (outputs, 1 if outer.shape[1] == 1 else rows)
         element = operand.element or operand.data.dtype
         return _Side(matrices, rows, element, operand.scale_type, operand.block, outer_shape)
+
+    def resized(self, matrices: int, rows: int) -> _Side:
+        outer_shape = self.outer_shape and (matrices, 1 if self.outer_shape[1] == 1 else rows)
+        return self._replace(matrices=matrices, rows=rows, outer_shape=outer_shape)
+
+
+def _class_of(rows: int) -> int:
+    return next((own for most, own in _SMALL_CLASSES.items() if rows <= most), _MANY_ROWS)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,8 +72,15 @@ class Case:
         else:
             axis, lhs, rhs = _ROWS, (1, 1), (2, 2)
         k = LONGEST_UNPROMOTED_K + 128 if product.k > LONGEST_UNPROMOTED_K else _SHORT_K
-        sides = _Side.like(product.lhs, *lhs), _Side.like(product.rhs, *rhs)
+        m, n = map(_class_of, product.shape[1:])
+        m += m == n and product.shape[1] > product.shape[2]  # The larger may serve as the weights.
+        sides = _Side.like(product.lhs, m, *lhs), _Side.like(product.rhs, n, *rhs)
         return Case(*sides, k, axis, product.tolerance, product.dtype)
+
+    def with_many_tiles(self, cores: int) -> Case:
+        """A dense case in which each persistent block takes several tiles."""
+        lhs, rhs = self.lhs.resized(cores, _FEW_ROWS), self.rhs.resized(cores, _MANY_ROWS)
+        return dataclasses.replace(self, lhs=lhs, rhs=rhs, k=256)
 
 
 class KnownAnswer:

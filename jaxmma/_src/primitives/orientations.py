@@ -124,13 +124,15 @@ def _fused(
         layouts=(layout,),
     )
     operands = {}
-    for each, own in zip(orientations, _shares(leaves, orientations), strict=True):
+    for each, own in zip(orientations, results_of_each(leaves, orientations), strict=True):
         q = assemble(each.how.format, each.how.axis, each.padding(x.shape), *own)
         operands[each.how.axis] = Operand.stored(q).canonical([0], [1], [2])
     return operands
 
 
-def _shares(results: Sequence[Any], orientations: Sequence[Orientation]) -> list[Sequence[Any]]:
+def results_of_each(
+    results: Sequence[Any], orientations: Sequence[Orientation]
+) -> list[Sequence[Any]]:
     count = len(results) // len(orientations)
     return [results[start : start + count] for start in range(0, len(results), count)]
 
@@ -203,14 +205,14 @@ def _types(x: Any, *_: Any, orientations: tuple[Orientation, ...], **params: Any
     ]
 
 
-def _drop_unused(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
+def drop_unused(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
     """Under `jax.checkpoint`, each pass needs only one of the orientations."""
     equation = rest[-1]  # From jax 0.12, the live inputs come before it.
     orientations = equation.params["orientations"]
-    wanted = [any(share) for share in _shares(used, orientations)]
+    wanted = [any(share) for share in results_of_each(used, orientations)]
     if not any(wanted):
         return [False] * len(equation.invars), None
-    results = itertools.compress(_shares(equation.outvars, orientations), wanted)
+    results = itertools.compress(results_of_each(equation.outvars, orientations), wanted)
     params = equation.params | {"orientations": tuple(itertools.compress(orientations, wanted))}
     smaller = equation.replace(outvars=[v for share in results for v in share], params=params)
     return [True] * len(equation.invars), smaller
@@ -220,4 +222,4 @@ orientations_p = rules.define("jaxmma_quantize_orientations", _lower, _partition
 orientations_p.def_abstract_eval(_types)
 ad.primitive_jvps[orientations_p] = functools.partial(refuse_derivative, orientations_p)
 rules.def_leading_axes(orientations_p)
-partial_eval.dce_rules[orientations_p] = _drop_unused
+partial_eval.dce_rules[orientations_p] = drop_unused

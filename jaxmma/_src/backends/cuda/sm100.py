@@ -96,6 +96,7 @@ SM100_BLOCK_SCALED = Kernel(
     unavailable=availability.sm100,
     run=lambda product, variant: Result(call("sm100_block_scaled", product)[0]),
     refusal=_refusal,
+    recycles_tiles=True,
 )
 
 KERNELS: tuple[Kernel, ...] = (SM100_BLOCK_SCALED,)

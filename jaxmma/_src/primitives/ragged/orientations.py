@@ -58,7 +58,7 @@ def quantize_orientations(
         leaves = ragged_orientations_p.bind(
             *args, tree=tree, orientations=tuple(fusable), implementation=implementation
         )
-        for each, own in zip(fusable, dense._shares(leaves, fusable), strict=True):
+        for each, own in zip(fusable, dense.results_of_each(leaves, fusable), strict=True):
             format, axis = each.how.format, each.how.axis
             operands[axis] = Operand(
                 own[0],
@@ -171,4 +171,4 @@ ad.primitive_jvps[ragged_orientations_p] = functools.partial(
 batching.primitive_batchers[ragged_orientations_p] = functools.partial(
     mapping.one_at_a_time, ragged_orientations_p
 )
-partial_eval.dce_rules[ragged_orientations_p] = dense._drop_unused
+partial_eval.dce_rules[ragged_orientations_p] = dense.drop_unused
