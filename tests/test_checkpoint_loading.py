@@ -261,7 +261,8 @@ def test_host_memory_stays_within_one_shard_of_the_result(tmp_path):
     finally:
         tracemalloc.stop()
     assert kept < 1.05 * sum(w.nbytes for w in loaded.values())
-    assert codes.nbytes < peak < kept + 2.1 * codes.nbytes
+    # On a GPU the result is not on the host, but JAX holds the last array sent until the next.
+    assert codes.nbytes < peak < max(kept, loaded["0.weight"].nbytes) + 2.1 * codes.nbytes
 
 
 @pytest.mark.parametrize("terminal", [False, True])
