@@ -7,10 +7,12 @@ import pytest
 
 WITHOUT_A_MESH = {
     "test_an_exported_layer_runs",  # JAX cannot call a symbolic shape under an Explicit mesh.
+    "test_export_for_any_number_of_rows",
     "test_it_agrees_with_lax_and_compiles_once_for_all_sizes",  # Nor lax.ragged_dot, in these two.
     "test_blocks_along_the_wrong_axis_warn_and_work",
-    "test_agrees_with_lax",  # These two use the CPU beside a GPU.
+    "test_agrees_with_lax",  # These use the CPU beside a GPU, as all of test_cpu.py does.
     "test_native_raises_on_a_cpu_without_kernels",
+    "test_cpu_products_in_unknown_formats",
 }
 
 
@@ -22,8 +24,9 @@ def pytest_addoption(parser):
 def one_device_mesh(request):
     import jax  # After conftest.py has set XLA's options.
 
+    exempt = request.node.originalname in WITHOUT_A_MESH or request.path.name == "test_cpu.py"
     # Pretending enters a mesh of its own.
-    if "pretend_gpu" in request.fixturenames or request.node.originalname in WITHOUT_A_MESH:
+    if "pretend_gpu" in request.fixturenames or exempt:
         yield
         return
     kind = jax.sharding.AxisType[request.config.getoption("mesh")]

@@ -174,3 +174,20 @@ def test_formats_and_axes_have_several_spellings():
     for format, axis in (("MXFP4", 0), (jaxmma.Format.named("MxFp4"), np.int64(-2))):
         q = jaxmma.quantize(x, format, axis, scale_rounding="up")
         oracle.assert_same_bits(q, oracle.quantize(x.T, "mxfp4"))
+
+
+@pytest.mark.parametrize("format", oracle.MX_FORMATS)
+@pytest.mark.parametrize("rounding", ["up", "floor"])
+def test_every_bfloat16_at_every_depth_below_its_blocks_largest(format, rounding, implementation):
+    values = np.arange(2**16, dtype=np.uint16).view(jnp.bfloat16)
+    shifted = [
+        np.roll(values, -128 * depth)
+        for depth in (*range(10), 14, 15, 16, 17, 18, 19, 30, 31, 32, 33)
+    ]
+    x = np.stack([np.resize(values, (len(values) // 31 + 1, 31))] * len(shifted))
+    x = np.concatenate([x, np.stack([np.resize(s, x.shape[1:])[:, :1] for s in shifted])], axis=2)
+    q = jaxmma.quantize(x, format, scale_rounding=rounding, implementation=implementation)
+    exact, flushed = (
+        oracle.quantize(x, format, floor=rounding == "floor", flushing=f) for f in (False, True)
+    )
+    oracle.assert_same_bits(q, exact, flushed=flushed)

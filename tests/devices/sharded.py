@@ -21,8 +21,8 @@ from problems import assert_close
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 8)
 
-# The checks read shapes from the kernels' calls, so every instruction set must take the same ones.
-products._MOST_TOKENS = dict.fromkeys(products._MOST_TOKENS, products._MOST_TOKENS["avx2"])
+# The checks read shapes from the kernels' calls, and only the decoding one shows each operand's.
+products._MOST_TOKENS = dict.fromkeys(products._MOST_TOKENS, 32)
 
 # Devices differ from one device only in the order of their float32 sums.
 SAME = 1e-5

@@ -10,6 +10,7 @@ JAXMMA_STEP Ints larger(Ints x, Ints y) { return x > y ? x : y; }
 // Integers that order like magnitudes, with NaN above infinity.
 JAXMMA_STEP int32_t magnitude_bits(float x) { return to_bits(x) & 0x7FFFFFFF; }
 JAXMMA_STEP Ints magnitude_bits(Floats x) { return Ints(x) & 0x7FFFFFFF; }
+JAXMMA_STEP bool is_finite(int32_t magnitude) { return magnitude < int32_t(kInfinityBits); }
 
 // `encode` for a vector's magnitudes. Each is added to a float whose last bit is worth one step,
 // and whose low bits already hold the code of the magnitude's exponent.

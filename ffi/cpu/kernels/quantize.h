@@ -3,11 +3,10 @@
 
 #include "cpu/kernels/codes.h"
 #include "cpu/kernels/floats.h"
+#include "cpu/kernels/quantize_bfloat16.h"
 
 namespace jaxmma::cpu {
 namespace {
-
-JAXMMA_STEP bool is_finite(int32_t magnitude) { return magnitude < int32_t(kInfinityBits); }
 
 template <int kCount>
 JAXMMA_STEP int32_t largest_magnitude(const float* values) {
@@ -209,6 +208,13 @@ constexpr int kBandElements = 2048;
 // Where it can, a tile goes through the steps a few rows at a time, in the first-level cache.
 template <class Format>
 void quantize_bands(const Quantization& q, const Tile& tile) {
+  if constexpr (Format::kScale == ScaleType::kE8M0) {
+    if (has_whole_bfloat16_blocks(q, tile)) {
+      for (int row = 0; row < tile.rows; ++row)
+        quantize_bfloat16_row<Format::kElement>(q, tile, tile.row + row);
+      return;
+    }
+  }
   const bool whole = q.transposed || q.format.block_rows > 1;
   const int height = whole ? tile.rows : kBandElements / round_up(tile.columns, 128);
   for (int row = 0; row < tile.rows; row += height) {

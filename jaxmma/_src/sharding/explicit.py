@@ -49,7 +49,7 @@ def _plainly_typed(mesh: AbstractMesh, x: jax.Array) -> jax.Array:
     sharding = jax.typeof(x).sharding
     if sharding.mesh.empty and jnp.issubdtype(x.dtype, jnp.floating):
         with jax.sharding.use_abstract_mesh(mesh):
-            return jax.lax.select(True, x, jnp.zeros(x.shape, x.dtype))
+            return jax.lax.select(True, x, x)
     if sharding.spec.reduced or sharding.spec.unreduced:
         return typed(mesh, x, layout_of(mesh, x))
     return x
