@@ -15,6 +15,16 @@ execute_process(
   COMMAND_ERROR_IS_FATAL ANY)
 cmake_language(EVAL CODE "${settings}")
 
+# Without CUDA nothing has to be compiled, since XLA can stand in for the CPU kernels.
+include(CheckLanguage)
+check_language(CXX)
+find_package(Python 3.11 COMPONENTS Interpreter Development.Module)
+if(NOT JAXMMA_ARCHITECTURES AND NOT (CMAKE_CXX_COMPILER AND Python_Development.Module_FOUND))
+  message(WARNING "jaxmma: no CPU kernels, which need a C++ compiler and Python's headers")
+  install(CODE "")
+  return()
+endif()
+
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
 endif()
