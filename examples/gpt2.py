@@ -132,7 +132,7 @@ def make_parser() -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=summary, description=summary, formatter_class=defaults)
         sub.set_defaults(run=run)
         sub.add_argument(
-            "--model", default="openai-community/gpt2", help="a folder, or a name on huggingface.co"
+            "--model", default="openai-community/gpt2", help="a folder, or a Hugging Face model"
         )
         return sub
 
