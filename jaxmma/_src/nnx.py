@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence, Sized
 from typing import Any, TypeVar
 
 import jax
@@ -120,7 +120,16 @@ def _store(
     kernel: jax.Array, features: tuple[tuple[int, ...], ...], format: Format
 ) -> StoredKernel:
     leading = kernel.shape[: kernel.ndim - sum(map(len, features))]  # Batches, stacked layers.
-    return StoredKernel(quantize(kernel.reshape(*leading, *map(math.prod, features)), format, -2))
+    matrices = _regroup(kernel, len(leading), features, [(math.prod(each),) for each in features])
+    return StoredKernel(quantize(matrices, format, -2))
+
+
+def _regroup(
+    x: jax.Array, kept: int, old: Sequence[Sized], new: Sequence[tuple[int, ...]]
+) -> jax.Array:
+    """Reshapes the groups of axes that follow the first `kept`."""
+    shapes = [*((size,) for size in x.shape[:kept]), *new]
+    return explicit.regroup(x, [*[1] * kept, *map(len, old)], shapes)
 
 
 # The hooks are static attributes. They compare by value, so that like models share compilations.
@@ -149,12 +158,14 @@ class _Dot:
             return scaled_dot(inputs, kernel, dimension_numbers, recipe=self.recipe, **options)
         (contracted, _), (batch, kernel_batch) = dimension_numbers
         free = [axis for axis in range(inputs.ndim) if axis not in (*batch, *contracted)]
-        leading = [inputs.shape[axis] for axis in (*batch, *free)]
+        leading = len(batch) + len(free)
         k = math.prod(inputs.shape[axis] for axis in contracted)
-        rows = inputs.transpose(*batch, *free, *contracted).reshape(*leading, k)
-        axes = ((len(leading),), (len(batch),)), (range(len(batch)), kernel_batch)
+        rows = _regroup(inputs.transpose(*batch, *free, *contracted), leading, [contracted], [(k,)])
+        axes = ((leading,), (len(batch),)), (range(len(batch)), kernel_batch)
         if len(self.out_features) == 1:
             return scaled_dot(rows, kernel, axes, recipe=self.recipe, **options)
         sharding = options.pop("out_sharding", None)
         out = scaled_dot(rows, kernel, axes, recipe=self.recipe, **options)
-        return explicit.constrain(out.reshape(*leading, *self.out_features), sharding)
+        return explicit.constrain(
+            _regroup(out, leading, [out.shape[-1:]], [self.out_features]), sharding
+        )

@@ -101,7 +101,8 @@ def _checked_sizes(group_sizes: Any, lhs: tuple[int, ...], rhs: tuple[int, ...])
     return sizes.astype(jnp.int32)
 
 
-@functools.partial(jax.jit, static_argnums=3, inline=True)
+# An empty product uses no argument, but must still run on their devices.
+@functools.partial(jax.jit, static_argnums=3, inline=True, keep_unused=True)
 def _ragged_scaled_dot(
     left: Argument, right: Argument, sizes: jax.Array, call: Call, key: jax.Array | None
 ) -> jax.Array:

@@ -198,3 +198,32 @@ def test_reduced_and_unreduced_specs():
         args = jax.device_put(arrays, [P("data", "model"), P("model"), P("data")])
         results = jax.jit(functools.partial(pulled_back, deferring))(*args)
     assert_same(results, pulled_back(layer, *arrays))
+
+
+@both_kinds
+def test_stored_flax_kernels_with_split_heads(kind):
+    nnx = pytest.importorskip("flax.nnx")
+    from jaxmma.nnx import quantize_model
+
+    x, kernel = draw((4, 2, 128), (2, 128, 3, 4, 32))
+
+    def apply(x, kernel):
+        options = {"axis": (-2, -1), "use_bias": False, "rngs": nnx.Rngs(0)}
+        dense = nnx.LinearGeneral((2, 128), (3, 4, 32), **options)
+        dense.kernel.set_value(kernel)
+        return quantize_model(dense, weights="mxfp4")(x)
+
+    expected = apply(jnp.asarray(x), jnp.asarray(kernel))
+    with jax.set_mesh(mesh(kind)):
+        heads = jax.device_put(kernel, P(None, None, None, "model"))
+        assert_same(apply(jax.device_put(x, P("data", None, "model")), heads), expected)
+        out = apply(jax.device_put(x, P("data")), heads)
+    assert_same(out, expected)
+    if kind == "Explicit":
+        assert_sharded(out, P("data", None, "model"))
+
+
+def test_an_empty_ragged_product_outside_a_mesh_context():
+    split = jax.NamedSharding(mesh("Explicit"), P("data"))
+    x, w = jax.device_put((np.ones((0, 32), np.float32), np.ones((4, 32, 8), np.float32)), split)
+    assert jaxmma.ragged_scaled_dot(x, jaxmma.quantize(w, "mxfp4", 1), [0] * 4).shape == (0, 8)

@@ -5,6 +5,7 @@ hands them to the primitives as parameters, and runs with those axes made Auto.
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,7 +13,16 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
 
-from jaxmma._src.sharding.layout import UNKNOWN, Layout, MeshAxis, fitted, names, names_in, spec_of
+from jaxmma._src.sharding.layout import (
+    UNKNOWN,
+    Layout,
+    MeshAxis,
+    fitted,
+    names,
+    names_in,
+    shards,
+    spec_of,
+)
 
 
 def mesh_of(arrays: Any, sharding: Any = None) -> AbstractMesh:
@@ -77,6 +87,28 @@ def like_argument(function: Callable[..., jax.Array], x: jax.Array, *static: Any
 def _like_argument(function: Callable[..., Any], x: jax.Array, static: Any) -> jax.Array:
     mesh = mesh_of(x)
     return typed(mesh, run(mesh, lambda x: function(x, *static), x), layout_of(mesh, x))
+
+
+def regroup(x: jax.Array, ranks: Sequence[int], shapes: Sequence[tuple[int, ...]]) -> jax.Array:
+    """Reshapes each run of `ranks[i]` axes to `shapes[i]`, however they are split."""
+    if not mesh_of(x).explicit_axes:
+        return x.reshape(sum(shapes, ()))
+    result: jax.Array = _regroup(x, tuple(ranks), tuple(shapes))
+    return result
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2), inline=True)
+def _regroup(
+    x: jax.Array, ranks: tuple[int, ...], shapes: tuple[tuple[int, ...], ...]
+) -> jax.Array:
+    """A run's split goes to the first of its new axes that it divides."""
+    mesh = mesh_of(x)
+    runs = itertools.starmap(range, itertools.pairwise((0, *itertools.accumulate(ranks))))
+    layout, splits = layout_of(mesh, x).merged(*runs), []
+    for shape, split in zip(shapes, layout.splits, strict=True):
+        home = next((i for i, size in enumerate(shape) if size % shards(split) == 0), 0)
+        splits += [split if i == home else () for i in range(len(shape))]
+    return typed(mesh, run(mesh, lambda x: x.reshape(sum(shapes, ())), x), layout.of(*splits))
 
 
 def revealed(residuals: Any, layout: Layout) -> Any:
