@@ -141,3 +141,8 @@ def scales_shape(format: Format, shape: tuple[int, ...]) -> tuple[int, ...]:
         for size, block in zip(matrix, format.block[-len(matrix) :], strict=True)
     )
     return (*shape[:-2], *counts)
+
+
+def has_independent_rows(format: Format | None) -> bool:
+    """Whether no scale spans two rows. None is a plain array."""
+    return format is None or (format.block[0] == 1 and not has_tensor_scale(format))

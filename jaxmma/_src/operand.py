@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from jaxmma._src import codecs
 from jaxmma._src.array import QuantizedArray, stored_leaves, stored_shape
-from jaxmma._src.formats import FORMATS, Element, ScaleType, ceil_div, padding_for
+from jaxmma._src.formats import FORMATS, Element, ScaleType, ceil_div, padding_for, with_encoding
 from jaxmma._src.sharding.layout import merge
 
 # For each scale type, the block length that kernels are written for.
@@ -85,6 +85,20 @@ class Operand:
             (format.scale, format.block) == (self.scale_type, self.block[1:])
             for format in FORMATS.values()
         )
+
+    @property
+    def has_known_format(self) -> bool:
+        """Whether a canonical operand is encoded just as some format is."""
+        if self.scales is None:
+            return self.element is Element.E4M3
+        return with_encoding(self.element, self.scale_type, self.block[1:]) is not None
+
+    def padded(self, multiple: int) -> Operand:
+        """Pads each row of narrow codes to a multiple of this many."""
+        assert self.element is not None
+        extra = -(self.shape[-1] + self.padding) % multiple
+        data = codecs.pad_last(self.data, extra * self.element.bits // 8)
+        return dataclasses.replace(self, data=data, padding=self.padding + extra)
 
     def describe(self) -> str:
         """A few words on a canonical operand's encoding."""

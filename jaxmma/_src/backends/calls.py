@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxmma._src.backends.problem import Product
 from jaxmma._src.formats import Element, ScaleType
+from jaxmma._src.hadamard import SIGNS, Hadamard
 from jaxmma._src.operand import Operand
 
 WIDE_TYPES = tuple(map(np.dtype, (jnp.bfloat16, jnp.float16, jnp.float32)))
@@ -30,6 +31,11 @@ def encoding(element: Any, scale: ScaleType | None, block: Sequence[int | None])
         "block_rows": np.int32(block[0] or 0),
         "block_length": np.int32(block[1] or 0),
     }
+
+
+def transform(hadamard: Hadamard) -> dict[str, Any]:
+    size, divisor = map(np.int32, hadamard)
+    return {"size": size, "divisor": divisor, "signs": np.uint32(SIGNS)}
 
 
 def buffers(operand: Operand) -> list[jax.Array]:
@@ -57,6 +63,7 @@ def call_product(
     return jax.ffi.ffi_call(f"jaxmma_{handler}", results)(
         *buffers(product.lhs),
         *buffers(product.rhs),
+        *jax.tree.leaves(product.groups),
         lhs=operand_encoding(product.lhs),
         rhs=operand_encoding(product.rhs),
         k=np.int64(product.k),

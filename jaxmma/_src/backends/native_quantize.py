@@ -13,7 +13,7 @@ from jaxmma._src.array import QuantizedArray, stored_shape, swap_shape_if
 from jaxmma._src.backends import calls
 from jaxmma._src.backends.problem import Orientation, Quantization
 from jaxmma._src.formats import Format
-from jaxmma._src.hadamard import SIGNS, Hadamard
+from jaxmma._src.hadamard import Hadamard
 from jaxmma._src.operand import Operand
 
 
@@ -22,7 +22,7 @@ def _matrices(
 ) -> tuple[int, int, int]:
     """[batch, rows, K]. Independent rows form one matrix, so that small ones fill the tiles."""
     batch, (rows, k) = math.prod(shape[:-2]), shape[-2:]
-    independent = format.block[0] == 1 and not formats.has_tensor_scale(format)
+    independent = formats.has_independent_rows(format)
     if join and independent and axis == -1 and batch * rows <= checks.MAX_DIMENSION:
         return 1, batch * rows, k
     return batch, rows, k
@@ -89,18 +89,14 @@ def quantize_orientations(
         )
         hadamards[axis] = each.hadamard or hadamards[axis]
 
-    def attribute(hadamard: Hadamard) -> dict[str, Any]:
-        size, divisor = map(np.int32, hadamard)
-        return {"size": size, "divisor": divisor, "signs": np.uint32(SIGNS)}
-
     results = jax.ffi.ffi_call("jaxmma_quantize_orientations", [*types[-1], *types[-2]])(
         matrices,
         calls.or_empty(None),
         *(calls.or_empty(seeds.get(axis)).reshape(-1) for axis in (-1, -2)),
         format=calls.encoding(how.format.element, how.format.scale, how.format.block),
         floor_scales=how.floor_scales,
-        row_hadamard=attribute(hadamards[-1]),
-        column_hadamard=attribute(hadamards[-2]),
+        row_hadamard=calls.transform(hadamards[-1]),
+        column_hadamard=calls.transform(hadamards[-2]),
     )
     leaves = []
     for each in orientations:

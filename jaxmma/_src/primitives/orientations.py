@@ -16,7 +16,7 @@ from jaxmma._src.array import assemble, swap_shape_if
 from jaxmma._src.backends import conversions, native_quantize
 from jaxmma._src.backends.problem import Orientation, Quantization
 from jaxmma._src.backends.target import Target
-from jaxmma._src.formats import Format, has_tensor_scale
+from jaxmma._src.formats import Format, has_independent_rows, has_tensor_scale
 from jaxmma._src.hadamard import Hadamard
 from jaxmma._src.operand import Operand
 from jaxmma._src.primitives import rules
@@ -78,7 +78,7 @@ def quantize_orientations(
 
 def _splits(rounding: Rounding, format: Format) -> bool:
     """Whether the joined matrices must be taken apart, lest they share a scale."""
-    return rounding.stacked > 1 and (format.block[0] != 1 or has_tensor_scale(format))
+    return rounding.stacked > 1 and not has_independent_rows(format)
 
 
 def _along(

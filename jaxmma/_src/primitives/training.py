@@ -11,7 +11,7 @@ operand, quantized along its free axis.
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -22,7 +22,7 @@ from jax.interpreters import ad
 from jaxmma._src import hooks, seeds
 from jaxmma._src.backends import plan
 from jaxmma._src.backends.problem import Product, Tolerance
-from jaxmma._src.formats import Format, has_tensor_scale
+from jaxmma._src.formats import Format, has_independent_rows
 from jaxmma._src.hadamard import Hadamard
 from jaxmma._src.operand import Operand
 from jaxmma._src.primitives import dot, rules
@@ -112,9 +112,15 @@ def multiply(
 
 
 def forward(
-    operands: Sequence[Operand], layer: Layer, wanted: Sequence[bool] = (False, False)
+    operands: Sequence[Operand],
+    layer: Layer,
+    wanted: Sequence[bool] = (False, False),
+    quantize_lhs: Callable[..., dict[int, Operand]] | None = None,
 ) -> tuple[Product, list[Operand | None]]:
-    """The forward product, and the residual of each side whose gradient is `wanted`."""
+    """The forward product, and the residual of each side whose gradient is `wanted`.
+
+    `quantize_lhs(x, roundings)` replaces the dense quantizer for lhs.
+    """
     quantized, residuals = list(operands), list[Operand | None]((None, None))
     for side, operand in enumerate(operands):
         other, format = 1 - side, layer.format(side)
@@ -125,9 +131,12 @@ def forward(
         roundings = {k: layer.rounding(format, stacked=layer.stacked[side])}
         if wanted[other]:
             roundings[rows] = layer.rounding(format, hadamard=layer.hadamards(other)[0])
-        along = quantize_orientations(
-            operand.data, roundings, None, layer.unpinned, layer.layout(side)
-        )
+        if side == 0 and quantize_lhs is not None:
+            along = quantize_lhs(operand.data, roundings)
+        else:
+            along = quantize_orientations(
+                operand.data, roundings, None, layer.unpinned, layer.layout(side)
+            )
         quantized[side], residuals[other] = along[k], along.get(rows)
     return Product(quantized[0], quantized[1], layer.tolerance, layer.dtype), residuals
 
@@ -160,7 +169,7 @@ def _batch(args: Any, axes: Any, mesh_axes: Any, *, tree: Any, layer: Layer) -> 
 
     # Matrices that share no scale are taken apart again, which needs their rows in order.
     formats = (format for format in map(layer.format, _SIDES) if format is not None)
-    apart = any(format.block[0] != 1 or has_tensor_scale(format) for format in formats)
+    apart = any(not has_independent_rows(format) for format in formats)
     unit = None if apart else longest_block(layer.recipe)
     joined = dot.join_mapped_axis(
         operands_tree, args, axes, mesh_axes, layer.layouts, layer.transposed, unit

@@ -13,7 +13,6 @@ from jaxmma._src.backends.kernel import Kernel, Result, Variant
 from jaxmma._src.backends.native_quantize import decode
 from jaxmma._src.backends.problem import Product
 from jaxmma._src.backends.target import Target
-from jaxmma._src.formats import Element, with_encoding
 from jaxmma._src.operand import Operand
 
 _SLAB = 64
@@ -21,16 +20,10 @@ _SLAB = 64
 _MOST_TOKENS = {"avx512": 256, "avx2": 768, "portable": 32}
 
 
-def _is_weight(operand: Operand) -> bool:
-    if operand.scales is None:
-        return operand.element is Element.E4M3
-    return with_encoding(operand.element, operand.scale_type, operand.block[1:]) is not None
-
-
 def _weights_first(product: Product) -> bool:
     """The weights are the operand in a known format or, of two, the larger."""
     _, m, n = product.shape
-    return _is_weight(product.lhs) and (m > n or not _is_weight(product.rhs))
+    return product.lhs.has_known_format and (m > n or not product.rhs.has_known_format)
 
 
 def _tokens(product: Product) -> int:
@@ -38,7 +31,8 @@ def _tokens(product: Product) -> int:
 
 
 def _weights_refusal(product: Product) -> str | None:
-    return None if any(map(_is_weight, product.operands)) else "needs weights in a known format"
+    known = any(operand.has_known_format for operand in product.operands)
+    return None if known else "needs weights in a known format"
 
 
 def _too_many_tokens(product: Product, target: Target) -> str | None:

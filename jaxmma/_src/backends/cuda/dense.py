@@ -30,9 +30,7 @@ def prepare(product: Product) -> Product:
 
     def prepared(operand: Operand) -> Operand:
         if operand.element is not None and operand.has_standard_blocks:
-            extra = -(product.k + operand.padding) % _CHUNK
-            data = codecs.pad_last(operand.data, extra * operand.element.bits // 8)
-            return dataclasses.replace(operand, data=data, padding=operand.padding + extra)
+            return operand.padded(_CHUNK)
         if product.fits_bfloat16(operand):
             values = operand.data if operand.is_plain else operand.block_values()
             data = codecs.pad_last(values.astype(jnp.bfloat16), -product.k % 8)
@@ -85,15 +83,20 @@ def _hopper_gemm(
     )
 
 
-def _fp8_refusal(product: Product) -> str | None:
+def require_fp8(product: Product) -> str | None:
     def accepts(operand: Operand) -> bool:
         fp8 = operand.element is not None and operand.element.bits == 8
         return (
             fp8 and operand.has_standard_blocks and operand.scale_type in (None, ScaleType.FLOAT32)
         )
 
-    refusal = require(product, accepts, "FP8 elements with float32 scales")
-    return refusal or (_NOT_HIGHEST if product.tolerance is Tolerance.HIGHEST else None)
+    return require(product, accepts, "FP8 elements with float32 scales")
+
+
+def _fp8_refusal(product: Product) -> str | None:
+    return require_fp8(product) or (
+        _NOT_HIGHEST if product.tolerance is Tolerance.HIGHEST else None
+    )
 
 
 def _has_column_scales(product: Product) -> bool:
@@ -111,12 +114,15 @@ def _run_fp8(product: Product, variant: Variant) -> Result:
     return Result(_call_tiled("sm90_fp8", prepare(product), variant, [turned])[0])
 
 
-def _fold_refusal(product: Product) -> str | None:
+def require_mx(product: Product) -> str | None:
     def accepts(operand: Operand) -> bool:
         return operand.has_standard_blocks and operand.scale_type is ScaleType.E8M0
 
-    refusal = require(product, accepts, "two MX operands")
-    return refusal or (_NOT_HIGHEST if product.tolerance is Tolerance.HIGHEST else None)
+    return require(product, accepts, "two MX operands")
+
+
+def _fold_refusal(product: Product) -> str | None:
+    return require_mx(product) or (_NOT_HIGHEST if product.tolerance is Tolerance.HIGHEST else None)
 
 
 def _run_fold(product: Product, variant: Variant) -> Result:

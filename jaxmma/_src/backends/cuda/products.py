@@ -51,19 +51,12 @@ def call(
     if groups is None:
         return calls.call_product(handler, product, workspace, copies, **attributes)
     table = table_type(groups, most_strips(product, height))
-    results = [jax.ShapeDtypeStruct(product.shape, product.dtype), table, *workspace]
-    out, _, *rest = jax.ffi.ffi_call(f"jaxmma_{handler}_grouped", results)(
-        *calls.buffers(product.lhs),
-        *calls.buffers(product.rhs),
-        groups.sizes,
-        lhs=calls.operand_encoding(product.lhs),
-        rhs=calls.operand_encoding(product.rhs),
-        k=np.int64(product.k),
-        groups={
-            "rows": np.int32(groups.rows),
-            "height": np.int32(height),
-            "contracted": groups.contracted,
-        },
-        **attributes,
+    attributes["groups"] = {
+        "rows": np.int32(groups.rows),
+        "height": np.int32(height),
+        "contracted": groups.contracted,
+    }
+    out, _, *rest = calls.call_product(
+        f"{handler}_grouped", product, [table, *workspace], **attributes
     )
     return [out, *rest]

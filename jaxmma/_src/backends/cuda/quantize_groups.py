@@ -4,14 +4,13 @@ from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxmma._src import formats
 from jaxmma._src.backends import calls
 from jaxmma._src.backends.cuda.products import table_type
 from jaxmma._src.backends.problem import Orientation
 from jaxmma._src.groups import ALIGNMENT, Groups
-from jaxmma._src.hadamard import SIGNS, Hadamard
+from jaxmma._src.hadamard import Hadamard
 
 
 def quantize(
@@ -34,18 +33,14 @@ def quantize(
             jax.ShapeDtypeStruct((outers,), jnp.float32),
             jax.ShapeDtypeStruct((outers,), jnp.uint32),
         ]
-    size, divisor = (wanted[-2].hadamard if -2 in wanted else None) or Hadamard(1, 1)
+    hadamard = (wanted[-2].hadamard if -2 in wanted else None) or Hadamard(1, 1)
     _, *results = jax.ffi.ffi_call("jaxmma_quantize_groups", types)(
         x.astype(jnp.float32) if x.dtype == jnp.float16 else x,
         groups.sizes,
         *(calls.or_empty(seeds.get(axis)).reshape(-1) for axis in (-1, -2)),
         format=calls.encoding(format.element, format.scale, format.block),
         floor_scales=how.floor_scales,
-        column_hadamard={
-            "size": np.int32(size),
-            "divisor": np.int32(divisor),
-            "signs": np.uint32(SIGNS),
-        },
+        column_hadamard=calls.transform(hadamard),
     )
     leaves = []
     for axis in wanted:

@@ -7,10 +7,9 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from jaxmma._src import codecs
 from jaxmma._src.backends.calls import call_product
 from jaxmma._src.backends.cuda import availability, library
-from jaxmma._src.backends.cuda.dense import require
+from jaxmma._src.backends.cuda.dense import require, require_fp8, require_mx
 from jaxmma._src.backends.kernel import Kernel, Result, Variant
 from jaxmma._src.backends.problem import Product, Tolerance
 from jaxmma._src.backends.target import Target
@@ -34,14 +33,6 @@ def _slower(product: Product, target: Target) -> str | None:
     return "is built for this GPU only to be tested" if target.capability == 90 else None
 
 
-def _padded(operand: Operand, multiple: int) -> Operand:
-    """Makes each row a whole number of the kernel's copies."""
-    assert operand.element is not None
-    extra = -(operand.shape[2] + operand.padding) % multiple
-    data = codecs.pad_last(operand.data, extra * operand.element.bits // 8)
-    return dataclasses.replace(operand, data=data, padding=operand.padding + extra)
-
-
 def _tiled_scales(operand: Operand) -> jax.ShapeDtypeStruct:
     batch, rows, k = operand.shape
     words = ceil_div(k, _STEP) * (2 if operand.scale_type is ScaleType.E4M3 else 1)
@@ -63,7 +54,7 @@ def _gemm(
         return None
 
     def run(product: Product, variant: Variant) -> Result:
-        lhs, rhs = (_padded(operand, row_multiple) for operand in product.operands)
+        lhs, rhs = (operand.padded(row_multiple) for operand in product.operands)
         product = dataclasses.replace(product, lhs=lhs, rhs=rhs)
         return Result(call_product(name, product, [_tiled_scales(lhs), _tiled_scales(rhs)])[0])
 
@@ -82,24 +73,6 @@ def _fp4_refusal(product: Product) -> str | None:
     return require(product, accepts, "two MXFP4 or two NVFP4 operands")
 
 
-def _mx_refusal(product: Product) -> str | None:
-    def accepts(operand: Operand) -> bool:
-        return operand.has_standard_blocks and operand.scale_type is ScaleType.E8M0
-
-    return require(product, accepts, "two MX operands")
-
-
-def _fp8_refusal(product: Product) -> str | None:
-    def accepts(operand: Operand) -> bool:
-        return (
-            operand.element in (Element.E4M3, Element.E5M2)
-            and operand.has_standard_blocks
-            and operand.scale_type in (None, ScaleType.FLOAT32)
-        )
-
-    return require(product, accepts, "FP8 elements with float32 scales")
-
-
 _FP8_SUMMARY = (
     "multiplies on the FP8 tensor cores with mma.sync, and scales each 128 of K in float32"
 )
@@ -116,8 +89,8 @@ KERNELS: tuple[Kernel, ...] = (
         "sm120_mx",
         "multiplies on the block-scaled tensor cores (kind::mxf8f6f4)",
         availability.SM120,
-        _mx_refusal,
+        require_mx,
     ),
-    _gemm("sm120_fp8", _FP8_SUMMARY, availability.SM120, _fp8_refusal),
-    _gemm("sm89_fp8", _FP8_SUMMARY, availability.SM89, _fp8_refusal),
+    _gemm("sm120_fp8", _FP8_SUMMARY, availability.SM120, require_fp8),
+    _gemm("sm89_fp8", _FP8_SUMMARY, availability.SM89, require_fp8),
 )

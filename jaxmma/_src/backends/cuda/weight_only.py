@@ -16,7 +16,7 @@ from jaxmma._src.backends.kernel import Kernel, Result, Variant
 from jaxmma._src.backends.native_quantize import decode
 from jaxmma._src.backends.problem import LONGEST_UNPROMOTED_K, Product, Tolerance
 from jaxmma._src.backends.target import Target
-from jaxmma._src.formats import Element, ScaleType, ceil_div, with_encoding
+from jaxmma._src.formats import ScaleType, ceil_div
 from jaxmma._src.operand import Operand
 
 _SLAB = 128
@@ -62,11 +62,7 @@ def _refusal(product: Product) -> str | None:
         return "needs groups of tokens, not of K"
     if product.groups is not None and not product.fits_bfloat16(activations):
         return f"would round the groups' tokens, {activations.describe()}, to bfloat16"
-    if weights.scales is None:
-        known = weights.element is Element.E4M3
-    else:
-        known = with_encoding(weights.element, weights.scale_type, weights.block[1:]) is not None
-    if not known:
+    if not weights.has_known_format:
         return f"needs weights in a known format, not {weights.describe()}"
     return f"needs K up to {_LONGEST_K}" if product.k > _LONGEST_K else None
 
@@ -77,13 +73,12 @@ def _aligned(weights: Operand, k: int) -> tuple[Operand, int]:
     multiple = (
         64 if weights.scale_type is ScaleType.E4M3 else 128 // math.gcd(weights.element.bits, 8)
     )
-    extra = -(k + weights.padding) % multiple
-    data = codecs.pad_last(weights.data, extra * weights.element.bits // 8)
+    weights = weights.padded(multiple)
     if weights.scale_type is ScaleType.E4M3 and weights.scales is not None:
         k += -k % multiple
         scales = codecs.pad_last(weights.scales, k // 16 - weights.scales.shape[2])
-        return dataclasses.replace(weights, data=data, scales=scales, padding=0), k
-    return dataclasses.replace(weights, data=data, padding=weights.padding + extra), k
+        return dataclasses.replace(weights, scales=scales, padding=0), k
+    return weights, k
 
 
 def _terms(product: Product, activations: Operand) -> list[jax.Array]:

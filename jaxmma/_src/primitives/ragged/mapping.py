@@ -36,11 +36,7 @@ def joined(
     multiply: Callable[[Operand, Operand, Groups], Sequence[jax.Array]],
 ) -> tuple[Any, list[int | None]]:
     """Sorts all examples' rows by group, so that one product reads each expert once."""
-    size = rules.mapped_size(args, axes)
-    leaves = [
-        jnp.broadcast_to(x, (size, *x.shape)) if axis is None else jnp.moveaxis(x, axis, 0)
-        for x, axis in zip(args, axes, strict=True)
-    ]
+    size, leaves = rules.mapped_size(args, axes), rules.to_front(args, axes)
     (lhs, _, groups, *_), rhs = tree.unflatten(leaves), tree.unflatten(args)[1]
     rows = size * groups.rows
 

@@ -15,7 +15,7 @@ from jaxmma._src.backends import conversions
 from jaxmma._src.backends.cuda import quantize_groups
 from jaxmma._src.backends.problem import Orientation, Quantization
 from jaxmma._src.backends.target import Target
-from jaxmma._src.formats import Format, ScaleType
+from jaxmma._src.formats import Format, ScaleType, has_independent_rows
 from jaxmma._src.groups import ALIGNMENT, Groups, select_rows
 from jaxmma._src.operand import Operand
 from jaxmma._src.primitives import orientations as dense
@@ -23,10 +23,6 @@ from jaxmma._src.primitives import rules
 from jaxmma._src.primitives.orientations import Rounding
 from jaxmma._src.primitives.quantize import leaf_types, quantize, refuse_derivative
 from jaxmma._src.primitives.ragged import mapping
-
-
-def has_independent_rows(format: Format | None) -> bool:
-    return format is None or (format.block[0] == 1 and not formats.has_tensor_scale(format))
 
 
 def quantize_orientations(

@@ -4,6 +4,7 @@ A plain lhs is [1, M, K], and a plain rhs [G, K, N]. The residual for the gradie
 quantized along N. That for the gradient of rhs is lhs quantized along its spread rows.
 """
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -14,14 +15,15 @@ from jax.interpreters import ad, batching
 
 from jaxmma._src import hooks, seeds
 from jaxmma._src.backends.problem import Product
+from jaxmma._src.formats import has_independent_rows
 from jaxmma._src.groups import Groups
 from jaxmma._src.operand import Operand
-from jaxmma._src.primitives import orientations as dense
 from jaxmma._src.primitives import rules
 from jaxmma._src.primitives.dot import result_types
+from jaxmma._src.primitives.orientations import Rounding
 from jaxmma._src.primitives.ragged import dot, mapping
-from jaxmma._src.primitives.ragged.orientations import has_independent_rows, quantize_orientations
-from jaxmma._src.primitives.training import Layer
+from jaxmma._src.primitives.ragged.orientations import quantize_orientations
+from jaxmma._src.primitives.training import Layer, forward
 from jaxmma._src.primitives.turn import turned
 
 
@@ -38,23 +40,14 @@ def _forward(
     operands: Sequence[Operand], groups: Groups, layer: Layer, wanted: Sequence[bool]
 ) -> tuple[Sequence[jax.Array], list[Operand | None]]:
     """The product and its tally, and the residual of each side whose gradient is `wanted`."""
-    quantized, residuals = list(operands), list[Operand | None]((None, None))
-    for side, operand in enumerate(operands):
-        other, format = 1 - side, layer.format(side)
-        if side == layer.constant:
-            residuals[other] = operand if wanted[other] else None
-            continue
-        k, rows = layer.k_axis(side), layer.rows_axis(side)
-        roundings = {k: layer.rounding(format)}
-        if wanted[other]:
-            roundings[rows] = layer.rounding(format, hadamard=layer.hadamards(other)[0])
-        if side == 0:
-            along = quantize_orientations(operand.data, groups, roundings, None, layer.unpinned)
-        else:
-            along = dense.quantize_orientations(operand.data, roundings, None, layer.unpinned)
-        quantized[side], residuals[other] = along[k], along.get(rows)
-    product = Product(quantized[0], quantized[1], layer.tolerance, layer.dtype, groups)
-    return dot.multiply(product, layer.implementation), residuals
+
+    def quantize_lhs(x: jax.Array, roundings: dict[int, Rounding]) -> dict[int, Operand]:
+        return quantize_orientations(x, groups, roundings, None, layer.unpinned)
+
+    product, residuals = forward(operands, layer, wanted, quantize_lhs)
+    return dot.multiply(
+        dataclasses.replace(product, groups=groups), layer.implementation
+    ), residuals
 
 
 def _lower(_: Any, *leaves: jax.Array, tree: Any, layer: Layer) -> Sequence[jax.Array]:
