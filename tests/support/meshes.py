@@ -10,12 +10,12 @@ WITHOUT_A_MESH = {
     "test_export_for_any_number_of_rows",
     "test_export_for_any_number_of_tokens",
     "test_under_vmap_and_export",
-    "test_it_agrees_with_lax_and_compiles_once_for_all_sizes",  # Nor lax.ragged_dot, in these four.
+    "test_it_agrees_with_lax_and_compiles_once_for_all_sizes",  # Nor lax.ragged_dot, in these five.
     "test_ragged_dot",
+    "test_products_read_weights_packed[experts]",
     "test_each_expert_has_its_own_tokens_or_none",
     "test_blocks_along_the_wrong_axis_warn_and_work",
     "test_a_shared_input_is_quantized_once_on_a_gpu",  # It compiles for another device.
-    "test_a_scan_of_checkpoints_and_an_activation_with_a_parameter",  # It closes over an array.
     "test_agrees_with_lax",  # These use the CPU beside a GPU, as all of test_cpu.py does.
     "test_native_raises_on_a_cpu_without_kernels",
     "test_cpu_products_in_unknown_formats",
@@ -37,9 +37,8 @@ def pytest_addoption(parser):
 def one_device_mesh(request):
     import jax  # After conftest.py has set XLA's options.
 
-    exempt = (
-        request.node.originalname in WITHOUT_A_MESH or request.path.name in FILES_WITHOUT_A_MESH
-    )
+    names = {request.node.originalname, request.node.name}
+    exempt = names & WITHOUT_A_MESH or request.path.name in FILES_WITHOUT_A_MESH
     # Pretending enters a mesh of its own.
     if "pretend_gpu" in request.fixturenames or exempt:
         yield

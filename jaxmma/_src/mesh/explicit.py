@@ -56,6 +56,21 @@ def run(mesh: AbstractMesh, function: Callable[..., Any], *args: Any) -> Any:
         return function(*jax.sharding.reshard(args, NamedSharding(auto, jax.P())))
 
 
+def call_outside(
+    mesh: AbstractMesh,
+    function: Callable[..., jax.Array],
+    args: Sequence[jax.Array],
+    layout: Layout,
+) -> jax.Array:
+    """Within `run`, calls a user's function on `mesh`, whose arrays it may have closed over."""
+    if not mesh.explicit_axes:
+        return function(*args)
+    with jax.sharding.use_abstract_mesh(mesh):
+        result = function(*(with_layout(mesh, x, layout) for x in args))
+        result = run(mesh, lambda x: x, result)
+    return result
+
+
 def _plainly_typed(mesh: AbstractMesh, x: jax.Array) -> jax.Array:
     """A gradient can leave `run` only for a type that has a mesh, and no pending sum."""
     sharding = jax.typeof(x).sharding
@@ -128,7 +143,10 @@ def with_explicit_types(residuals: Any, layout: Layout) -> Any:
 
 
 def without_explicit_types(leaves: Sequence[Any]) -> list[Any]:
-    """The inverse of `with_explicit_types`."""
+    """The inverse of `with_explicit_types`.
+
+    A constant that JAX has computed eagerly within `run` may have such a type too.
+    """
     mesh = jax.sharding.get_abstract_mesh()
 
     def hide(x: Any) -> Any:
@@ -136,7 +154,7 @@ def without_explicit_types(leaves: Sequence[Any]) -> list[Any]:
             return jax.sharding.reshard(x, NamedSharding(mesh, jax.P()))
         return x
 
-    return list(map(hide, leaves) if mesh.manual_axes and not mesh.explicit_axes else leaves)
+    return list(leaves if mesh.empty or mesh.explicit_axes else map(hide, leaves))
 
 
 def constrain(x: jax.Array, sharding: Any) -> jax.Array:

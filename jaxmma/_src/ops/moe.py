@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.sharding import AbstractMesh
 
 from jaxmma._src.backends import debug
 from jaxmma._src.core import checks
@@ -19,7 +20,7 @@ from jaxmma._src.core.recipe import Recipe
 from jaxmma._src.core.routing import Routing, group_sizes
 from jaxmma._src.mesh import explicit
 from jaxmma._src.mesh.explicit import OutSharding
-from jaxmma._src.mesh.layout import segments_for
+from jaxmma._src.mesh.layout import Layout, segments_for
 from jaxmma._src.ops import placement
 from jaxmma._src.ops.arguments import (
     check_options,
@@ -117,7 +118,7 @@ class _Static:
 
 
 def _as_tree(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
-    """The arrays of a `Partial` stay leaves, so that they cross `explicit.run` with the others."""
+    """The arrays of a `Partial` stay leaves, so that other values need no new trace."""
     if all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(function)):
         return function
     return jax.tree_util.Partial(function)
@@ -150,20 +151,39 @@ def _placed_moe(
     defers = all(leaf.dtype != np.float64 for leaf in jax.tree.leaves((x, projections)))
     first, inner = place_experts(mesh, layout, projections[:-1], defers)
     down, outer = place_experts(mesh, inner[2], projections[-1:], defers)
-    layer = functools.partial(_layer, static, segments_for(mesh, layout, x.shape[0]), inner, outer)
-    out = explicit.run(mesh, layer, x, [*first, *down], choices, function, key)
+    if function is not None:
+        function = functools.partial(_activated, mesh, inner[2], function)
+    segments = segments_for(mesh, layout, x.shape[0])
+    layer = functools.partial(_layer, static, function, segments, inner, outer)
+    out = explicit.run(mesh, layer, x, [*first, *down], choices, key)
     return explicit.with_layout(mesh, out, layout.of(layout[-2], ()))
+
+
+def _activated(
+    mesh: AbstractMesh, layout: Layout, function: Callable[..., jax.Array], *halves: jax.Array
+) -> jax.Array:
+    def checked(*halves: jax.Array) -> jax.Array:
+        hidden = function(*halves)
+        checks.float_array("the result of activation", hidden)
+        if hidden.shape[:-1] != halves[0].shape[:-1]:
+            raise checks.ShapeError(
+                f"activation turned shape {halves[0].shape} into {hidden.shape}; "
+                "expected the same rows"
+            )
+        return hidden
+
+    return explicit.call_outside(mesh, checked, halves, layout)
 
 
 def _layer(
     static: _Static,
+    function: Callable[..., jax.Array] | None,
     segments: int,
     inner: Layouts,
     outer: Layouts,
     x: Any,
     projections: Sequence[Projection],
     choices: _Choices,
-    function: Callable[..., jax.Array] | None,
     key: jax.Array | None,
 ) -> jax.Array:
     *first, down = projections
@@ -215,14 +235,7 @@ def _hidden_layer(
         biased = list(map(functools.partial(_biased, tokens.routing, groups, ids), sums, biases))
         if function is None:
             return epilogue.activate(biased)[0].astype(jnp.result_type(*dtypes))
-        hidden = function(*(out.astype(dtype) for out, dtype in zip(biased, dtypes, strict=True)))
-        checks.float_array("the result of activation", hidden)
-        if hidden.shape[:-1] != sums[0].shape[:-1]:
-            raise checks.ShapeError(
-                f"activation turned shape {sums[0].shape} into {hidden.shape}; "
-                "expected the same rows"
-            )
-        return hidden
+        return function(*(out.astype(dtype) for out, dtype in zip(biased, dtypes, strict=True)))
 
     sums = project_rows(tokens, projections, groups, Epilogue(), options, layouts)
     return Output(_recomputed(finish)([out.value for out in sums], biases))

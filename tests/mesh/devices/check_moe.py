@@ -40,14 +40,15 @@ def test_split_tokens_and_experts(kind, out_sharding):
 
 
 @pytest.mark.parametrize("kind", ["Explicit", "Auto"])
-def test_an_activation_with_a_parameter(kind):
+@pytest.mark.parametrize("bind", [functools.partial, jax.tree_util.Partial])
+def test_an_activation_with_a_parameter(kind, bind):
     def total(slope, x, w):
-        activation = jax.tree_util.Partial(lambda slope, up: jnp.tanh(slope * up), slope)
+        activation = bind(lambda slope, up: jnp.tanh(slope * up), slope)
         ids, weights = jnp.arange(32)[:, None] % 2, jnp.ones((32, 1))
         return jaxmma.moe(x, None, w, w, ids, weights, activation=activation).sum()
 
     function = jax.jit(jax.value_and_grad(total))
-    arrays = jnp.float32(0.1), *sharded.draw((32, 32), (2, 32, 32))
+    arrays = jnp.linspace(0.05, 0.1, 32), *sharded.draw((32, 32), (2, 32, 32))
     with jax.set_mesh(sharded.mesh(kind)):
-        found = function(*jax.device_put(arrays, (P(), P("data"), P())))
+        found = function(*jax.device_put(arrays, (P("model"), P("data"), P(None, None, "model"))))
     sharded.assert_same(found, function(*arrays))
