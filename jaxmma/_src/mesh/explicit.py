@@ -67,8 +67,8 @@ def call_outside(
         return function(*args)
     with jax.sharding.use_abstract_mesh(mesh):
         result = function(*(with_layout(mesh, x, layout) for x in args))
-        result = run(mesh, lambda x: x, result)
-    return result
+        hidden: jax.Array = run(mesh, lambda x: x, result)
+    return hidden
 
 
 def _plainly_typed(mesh: AbstractMesh, x: jax.Array) -> jax.Array:
