@@ -92,6 +92,12 @@ def layer_products(reference_data):
 
 
 @pytest.fixture
+def nnx():
+    """Flax's module, which may be installed and still fail to import with a newer jax."""
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+
+@pytest.fixture
 def on_cpu():
     """Runs a test on the CPU kernels, even beside a GPU."""
     import jax

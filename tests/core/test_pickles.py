@@ -60,8 +60,7 @@ def test_values(load):
     assert values["static"] == q.tree_flatten()[1]
 
 
-def test_a_quantized_flax_layer(load):
-    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+def test_a_quantized_flax_layer(nnx, load):
     from jaxmma.nnx import quantize_model
 
     saved = load("nnx")

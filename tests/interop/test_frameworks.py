@@ -30,11 +30,6 @@ def check_layer(layer):
 
 
 @pytest.fixture
-def nnx():
-    return pytest.importorskip("flax.nnx", exc_type=ImportError)
-
-
-@pytest.fixture
 def quantize_model(nnx):
     from jaxmma.nnx import quantize_model
 

@@ -59,9 +59,7 @@ def test_linen():
     assert_serves(plain, params, X, count=5)
 
 
-def test_nnx():
-    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
-
+def test_nnx(nnx):
     def build(**options):
         def layer(kernel):
             return nnx.Linear(32, 32, kernel_init=lambda *_: kernel, rngs=nnx.Rngs(0), **options)
@@ -82,9 +80,7 @@ def test_nnx():
     assert_serves(apply, build(), X, count=1)
 
 
-def test_nnx_state_is_updated():
-    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
-
+def test_nnx_state_is_updated(nnx):
     def after_two_steps(loss, **options):
         rngs = nnx.Rngs(0)
         linear = nnx.Linear(32, 8, kernel_init=lambda *_: normal(32, 8), rngs=rngs, **options)

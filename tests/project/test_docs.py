@@ -38,7 +38,7 @@ def readme_names():
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_python_blocks(page):
+def test_python_blocks(request, page):
     """The blocks of one page share their names."""
     text = page.read_text(encoding="utf-8")
     names = {"__name__": "__main__"} | (readme_names() if page.name == "README.md" else {})
@@ -48,7 +48,7 @@ def test_python_blocks(page):
         for module in OPTIONAL_IMPORT.findall(block[1]):
             pytest.importorskip(module)
         if "from flax import nnx" in block[1]:
-            pytest.importorskip("flax.nnx", exc_type=ImportError)
+            request.getfixturevalue("nnx")
         # Blank lines in front make a traceback give the page's own line numbers.
         source = "\n" * text.count("\n", 0, block.start(1)) + block[1]
         exec(compile(source, page, "exec"), names)

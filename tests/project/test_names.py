@@ -108,8 +108,8 @@ class Reader(ast.NodeVisitor):
             self.fault(node, f"no kernel or handler {node.value}")
 
 
+@pytest.mark.usefixtures("nnx")  # `jaxmma.nnx` needs it.
 def test_everything_that_is_named_exists():
-    pytest.importorskip("flax.nnx", exc_type=ImportError)  # `jaxmma.nnx` needs it.
     faults = {str(path.relative_to(ROOT)): Reader(path.read_text()).faults for path in FILES}
     assert {name: found for name, found in faults.items() if found} == {}
 

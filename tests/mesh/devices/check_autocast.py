@@ -119,8 +119,7 @@ def test_a_tied_table(kind):
 
 
 @both_kinds
-def test_the_shapes_of_a_quantized_nnx_model(kind):
-    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+def test_the_shapes_of_a_quantized_nnx_model(nnx, kind):
     from jaxmma.nnx import quantize_model
 
     def build():

@@ -169,8 +169,7 @@ def test_einsum(kind):
 
 @both_kinds
 @pytest.mark.parametrize("options", [{"recipe": "mxfp8"}, {"weights": "nvfp4"}], ids=str)
-def test_a_flax_layer(options, kind):
-    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+def test_a_flax_layer(nnx, options, kind):
     from jaxmma.nnx import quantize_model
 
     x, w = draw((4, 32, 128), (128, 64))
@@ -194,8 +193,7 @@ def test_gradients_of_each_example_for_weights_on_no_mesh():
 
 
 @both_kinds
-def test_stored_flax_kernels_with_split_heads(kind):
-    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+def test_stored_flax_kernels_with_split_heads(nnx, kind):
     from jaxmma.nnx import quantize_model
 
     x, kernel = draw((4, 2, 128), (2, 128, 3, 4, 32))
