@@ -117,7 +117,7 @@ def test_jaxmma_works_after_jaxs_private_names_have_moved():
 
 
 def test_this_jax_has_the_private_names():
-    assert internals.missing_for_auto_axes() == []
+    assert internals.missing_for_auto_axes() == internals.missing_for_partitioner() == []
 
 
 def test_the_self_check_is_brief_and_lines_up(on_cpu):

@@ -43,6 +43,7 @@ SAMPLE = [
     "check_programs.py::test_jit_without_a_mesh_context[in_shardings-Auto]",
     "check_programs.py::test_the_persistent_cache_on_an_explicit_mesh",
     "check_programs.py::test_without_a_private_name_only_auto_axes_are_slower",
+    "check_programs.py::test_calls_that_are_split_alike_are_partitioned_once[True]",
     "check_programs.py::test_export_round_trip[Explicit]",
 ]
 

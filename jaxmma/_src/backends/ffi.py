@@ -21,7 +21,8 @@ _SCALE_IDS = {kind: i for i, kind in enumerate((None, *ScaleType))}
 
 
 def or_empty(x: jax.Array | None) -> jax.Array:
-    return jnp.zeros((0,), jnp.float32) if x is None else x
+    """An iota is one operation for XLA to read, where zeros are two."""
+    return jax.lax.iota(jnp.float32, 0) if x is None else x
 
 
 def encoding(element: Any, scale: ScaleType | None, block: Sequence[int | None]) -> dict[str, Any]:

@@ -252,4 +252,4 @@ def _repeat(x: jax.Array, axis: int, times: int, size: int) -> jax.Array:
         before, count, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
         x = jnp.broadcast_to(jnp.expand_dims(x, axis + 1), (*before, count, times, *after))
         x = x.reshape(*before, count * times, *after)
-    return jax.lax.slice_in_dim(x, 0, size, axis=axis)
+    return x if x.shape[axis] == size else jax.lax.slice_in_dim(x, 0, size, axis=axis)

@@ -4,7 +4,6 @@ XLA describes a layout as an array of device numbers. A program need not have on
 so this recovers mesh axes from those arrays, and names each by its stride.
 """
 
-import functools
 import hashlib
 import itertools
 import math
@@ -18,7 +17,7 @@ from jax.experimental import custom_partitioning as partitioning
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.interpreters import mlir
 
-from jaxmma._src.mesh import internals
+from jaxmma._src.mesh import callbacks, internals
 from jaxmma._src.mesh.layout import Layout, MeshAxis, Split, names, shards
 from jaxmma._src.mesh.partition import Factors, Partition, Splits
 
@@ -66,8 +65,7 @@ def lower(
     def zeros(types: Sequence[Any]) -> tuple[jax.Array, ...]:
         return tuple(jnp.zeros(x.shape, x.dtype) for x in types)
 
-    @functools.cache  # XLA calls back for each of a model's layers, and JAX then traces just one.
-    def share(wishes: tuple[Layout, ...]) -> tuple[Splits, Splits, Callable[..., Any]]:
+    def share(wishes: Sequence[Layout]) -> tuple[Splits, Splits, Callable[..., Any]]:
         before, after = partition.choose(partition.wishes(wishes))
 
         def run(*args: jax.Array) -> Any:
@@ -80,7 +78,7 @@ def lower(
     def place(_: Any, arg_types: Any, result_types: Any) -> Any:
         types = (*arg_types, *result_types[anchors:])
         grid = _Grid(devices, [types[index] for index in partition.leaders])
-        before, after, run = share(tuple(grid.layouts))
+        before, after, run = share(grid.layouts)
         outputs = tuple(grid.sharding(own, after) for own in factors)
         return grid.mesh, run, outputs, tuple(grid.sharding(own, before) for own in partition.args)
 
@@ -89,12 +87,17 @@ def lower(
     rule = _rule(partition, factors, [*ctx.avals_in, *results])
     function.def_partition(place, decode_shardings=False, sharding_rule=rule)
 
+    identity = f"{label} {devices} {ctx.avals_in} {ctx.avals_out}"
+    digest = hashlib.sha256(identity.encode()).hexdigest()[:32]
+
     def call(*args: jax.Array) -> Any:
         # The persistent cache's key has this, and nothing of what the callback will emit.
-        with set_xla_metadata(jaxmma_call=hashlib.sha256(label.encode()).hexdigest()[:16]):
+        with set_xla_metadata(jaxmma_call=digest):
             return function(*args)[anchors:]
 
-    return mlir.lower_fun(call)(internals.with_devices(ctx, _free_count(devices)), *values)
+    lowered = mlir.lower_fun(call)(internals.with_devices(ctx, _free_count(devices)), *values)
+    callbacks.keep_answers(ctx, lowered[0], digest)
+    return lowered
 
 
 def _rule(partition: Partition, result_factors: Sequence[Factors], types: Sequence[Any]) -> Any:

@@ -1,12 +1,13 @@
 """Every use of JAX's private interface.
 
 A release of JAX may move any of it. So names are looked up only when they are needed, and an
-attribute that is gone reads as "unknown". That costs the partitioning on Auto axes, or the
-choice among unlike GPUs, but never a right answer.
+attribute that is gone reads as "unknown". That costs the partitioning on Auto axes, compile
+time, or the choice among unlike GPUs, but never a right answer.
 """
 
+import functools
 import pkgutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -19,6 +20,12 @@ _FOR_AUTO_AXES = {
     "to_hlo": "jax._src.sharding_impls:GSPMDSharding._to_xla_hlo_sharding",
     "iota_tile": "jaxlib.xla_client:HloSharding.iota_tile",
     "REPLICATED": "jaxlib.xla_client:OpSharding.Type.REPLICATED",
+}
+_FOR_PARTITIONER = {
+    "callbacks": "jax._src.custom_partitioning:_sharding_callbacks",
+    "partition": "jax._src.custom_partitioning:_custom_partitioning_partition",
+    "register": "jaxlib.xla_client:register_custom_call_partitioner",
+    "for_each_plugin": "jax._src.xla_bridge:register_plugin_callbacks",
 }
 _REQUIRING_DEVICES = "jax._src.dispatch:prim_requires_devices_during_lowering"
 _BACKENDS_STARTED = "jax._src.xla_bridge:backends_are_initialized"
@@ -33,12 +40,36 @@ def _lookup(path: str) -> Any:
 
 
 def _private(name: str) -> Any:
-    return pkgutil.resolve_name(_FOR_AUTO_AXES[name])
+    return pkgutil.resolve_name((_FOR_AUTO_AXES | _FOR_PARTITIONER)[name])
 
 
 def missing_for_auto_axes() -> list[str]:
     """The names that this jax lacks, of those that partitioning on Auto axes needs."""
     return [path for path in _FOR_AUTO_AXES.values() if _lookup(path) is None]
+
+
+def missing_for_partitioner() -> list[str]:
+    """Likewise for a partitioner of jaxmma's own, which only shortens compilation."""
+    return [path for path in _FOR_PARTITIONER.values() if _lookup(path) is None]
+
+
+def register_partitioner(target: str, partition: Callable[..., Any]) -> None:
+    """Shardy propagates layouts by a call's rule, so it never calls the two functions for that."""
+    register = functools.partial(
+        _private("register"), target, lambda sharding, *_: sharding, partition, lambda *_: None
+    )
+    register()
+    _private("for_each_plugin")(register)
+
+
+def partitioning_callbacks(key: bytes) -> object:
+    """JAX's record of the `custom_partitioning` that has this `backend_config`."""
+    return _private("callbacks")[key]
+
+
+def ask_jax_to_partition(*question: Any) -> Any:
+    """The module for one device, and the layouts of its arguments and results."""
+    return _private("partition")(*question)
 
 
 class DeviceAxis(NamedTuple):

@@ -178,6 +178,8 @@ def _as_one_matrix(
     """Joins the batch to the rows for `quantize`, and takes its leaves apart again."""
     x, *seeds = args
     *leading, batch, rows, columns = x.shape
+    if batch == 1:
+        return list(quantize(*args))
     x = x.reshape(*leading, 1, batch * rows, columns)
     leaves, specs = quantize(x, *(seed[..., :1, :] for seed in seeds)), params["specs"]
     factors = _result_factors(x.ndim, specs)

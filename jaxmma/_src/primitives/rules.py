@@ -103,9 +103,10 @@ def _lower_on_auto_axes(
 
     def run(before: Splits, after: Splits, *args: jax.Array) -> Sequence[jax.Array]:
         with debug.collect_rescues() as tallies:
-            results = partition.run(before, after, *args)
-        if not counting:
-            return results
+            share = functools.partial(partition.run, before, after)
+            if not counting:
+                return without_dead_code(share, *args)
+            results = share(*args)
         tally = sum(tallies, start=jnp.zeros(2, jnp.int32))
         return [*results, lax.psum(tally, names(itertools.chain(*before.values())))]
 
@@ -163,7 +164,9 @@ def define(
                 assert divided is not None, "only what can be divided has layouts"
                 if divided.cuts_a_block(layouts):
                     planner.warn_slow_path(_CUT_BLOCK)
-                return _lowered(ctx, functools.partial(in_shard_map, divided, layouts), args)
+                # As a function, it is written and parsed once for all the layers that call it.
+                shares = jax.jit(functools.partial(in_shard_map, divided, layouts))
+                return _lowered(ctx, shares, args)
             on_device = functools.partial(lower, target, **local)
             if is_auto and (divided := partition(on_device, *ctx.avals_in, **params)):
                 if not (obstacle := auto.obstacle()):

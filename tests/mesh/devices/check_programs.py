@@ -11,6 +11,7 @@ from jax import P
 from jax.experimental.compilation_cache import compilation_cache
 
 import jaxmma
+from jaxmma import diagnostics
 from jaxmma._src.backends import build
 from jaxmma._src.backends.cpu import library as cpu_library
 from jaxmma._src.backends.cuda import library as cuda_library
@@ -88,7 +89,7 @@ def cache_hits(tmp_path):
 def test_the_persistent_cache_on_an_explicit_mesh(cache_hits):
     with jax.set_mesh(mesh("Explicit")):
         args = jax.device_put(tuple(ARRAYS), SPECS)
-        assert "CustomSPMDPartitioning" not in jax.jit(step).lower(*args).as_text()
+        assert "sdy.sharding_rule" not in jax.jit(step).lower(*args).as_text()
         (first, early), (second, late) = cache_hits(step, *args), cache_hits(step, *args)
     assert (early, late) == (False, True)
     assert_identical(first, second)
@@ -138,6 +139,42 @@ def test_without_a_private_name_only_auto_axes_are_slower(monkeypatch):
         assert_same(programs[kind].results, step(*ARRAYS))
     assert programs["Explicit"].kinds() == MOVES
     jax.clear_caches()
+
+
+def quantize_each(*arrays):
+    return [jaxmma.quantize(x, "mxfp8") for x in arrays]
+
+
+@pytest.mark.parametrize("is_stable", [False, True])
+def test_calls_that_are_split_alike_are_partitioned_once(cache_hits, is_stable):
+    jax.config.update("jax_remove_custom_partitioning_ptr_from_cache_key", is_stable)
+    specs = [P("data"), P(None, "model")] * 3
+    arrays = [ARRAYS[1] * 2**i for i in range(len(specs))]
+    placed = jax.device_put(arrays, [jax.NamedSharding(mesh("Auto"), spec) for spec in specs])
+    ask = internals.ask_jax_to_partition
+    jax.clear_caches()
+    with mock.patch.object(internals, "ask_jax_to_partition", wraps=ask) as asked:
+        program = Program(quantize_each, *placed)
+    assert asked.call_count == 2
+    assert program.moves() == []
+    assert_identical(program.results, quantize_each(*arrays))
+
+
+def test_a_stable_key_tells_a_counting_call_from_a_live_one_that_is_not(cache_hits):
+    jax.config.update("jax_remove_custom_partitioning_ptr_from_cache_key", True)
+    args = jax.device_put(tuple(ARRAYS), on(mesh("Auto")))
+    alive = jax.jit(lambda *args: step(*args)).lower(*args).compile()
+    with diagnostics.count_rescues():
+        assert_identical(Program(step, *args).results, alive(*args))
+
+
+def test_without_its_own_partitioner_auto_axes_still_split(monkeypatch):
+    monkeypatch.setitem(internals._FOR_PARTITIONER, "partition", "jax._src.moved:partition")
+    jax.clear_caches()
+    shardings = on(mesh("Auto"))
+    program = Program(step, *ARRAYS, in_shardings=shardings, out_shardings=shardings)
+    assert_same(program.results, step(*ARRAYS))
+    assert program.kinds() == MOVES
 
 
 @both_kinds
