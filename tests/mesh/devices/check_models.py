@@ -4,20 +4,22 @@ import jax
 import pytest
 
 import split_models
-from problems import LOOSE
+from benchmarks.collectives import collectives
 from processes import in_two_processes
-from sharded import Program, assert_same, mesh
+from sharded import mesh
 
 
 @pytest.mark.parametrize("kind", ["Explicit", "Auto", "Manual"])
 @pytest.mark.parametrize("model", ["llama", "moe"])
 def test_a_training_step(model, kind):
-    expected, (arrays, specs) = split_models.on_one_device(model), split_models.arguments(model)
-    with jax.set_mesh(mesh("Auto" if kind == "Auto" else "Explicit")):
-        args, step = jax.device_put(arrays, specs), split_models.step(kind, specs)
-        program = Program(step, *args, out_shardings=(specs[1], specs))
-    assert_same(program.results, expected, LOOSE)
-    assert kind == "Manual" or ("all-gather", "u8") in program.kinds()
+    arrays, specs = split_models.arguments(model)
+    grid = mesh("Auto" if kind == "Auto" else "Explicit")
+    with jax.set_mesh(grid):
+        step = jax.jit(split_models.step(kind, specs), out_shardings=(specs[1], specs))
+        step = step.lower(*jax.device_put(arrays, specs)).compile()
+    split_models.assert_matches_one_device(model, grid, lambda x: step(*jax.device_put(x, specs)))
+    moves = {each[:2] for each in collectives(step.as_text())}
+    assert kind == "Manual" or ("all-gather", "u8") in moves
 
 
 def test_two_processes():

@@ -16,7 +16,7 @@ import families
 import jaxmma
 import split_models
 from layers import pulled_back
-from problems import LOOSE, assert_close
+from problems import assert_close
 
 
 def join(process, port, devices):
@@ -37,21 +37,20 @@ def mesh_of(kind):
     return jax.sharding.Mesh(np.reshape(jax.devices(), (2, 2)), ("data", "model"), types)
 
 
-def check(step, mesh, arrays, specs, expected, bound):
+def run(step, mesh, specs, arrays):
     def placed(x, spec):
         return jax.make_array_from_callback(x.shape, jax.NamedSharding(mesh, spec), x.__getitem__)
 
     with jax.set_mesh(mesh):
-        results = jax.jit(step)(*jax.tree.map(placed, arrays, specs))
-    for result, whole in zip(*map(jax.tree.leaves, (results, expected)), strict=True):
-        assert not result.is_fully_addressable
-        for shard in result.addressable_shards:
-            assert_close(shard.data, np.float64(whole)[shard.index], bound)
+        results = step(*jax.tree.map(placed, arrays, specs))
+    assert not any(result.is_fully_addressable for result in jax.tree.leaves(results))
+    return results
 
 
 def train(model, kind):
-    expected, step = split_models.on_one_device(model), split_models.step(kind)
-    check(step, mesh_of(kind), *split_models.arguments(model), expected, LOOSE)
+    step, mesh = jax.jit(split_models.step(kind)), mesh_of(kind)
+    on_mesh = functools.partial(run, step, mesh, split_models.arguments(model)[1])
+    split_models.assert_matches_one_device(model, mesh, on_mesh)
 
 
 def multiply():
@@ -62,7 +61,10 @@ def multiply():
 
     specs = [P("data"), P("data", "model"), P("data", "model")]
     for kind in ("Explicit", "Auto"):
-        check(step, mesh_of(kind), arrays, specs, expected, 1e-5)
+        results = run(jax.jit(step), mesh_of(kind), specs, arrays)
+        for result, whole in zip(results, expected, strict=True):
+            for shard in result.addressable_shards:
+                assert_close(shard.data, whole[shard.index], 1e-5)
 
 
 if __name__ == "__main__":
