@@ -80,6 +80,29 @@ def test_a_differentiated_scan_quantizes_its_weights_once():
     assert loops.count('"jaxmma_quantize_both_axes"') == 2  # Those of x and dy.
 
 
+@pytest.mark.parametrize("way", ["vjp", "unroll"])
+def test_a_scan_of_gradients_can_quantize_its_weights_once(way):
+    def gradient(w, xs):
+        def add(unused, total, x):
+            return total + jax.grad(lambda w: dot(x, w).astype(jnp.float32).var())(w), unused
+
+        def accumulate(unused):
+            zeros = jnp.zeros(w.shape, w.dtype, out_sharding=P(unreduced={"data"}))
+            return lax.scan(functools.partial(add, unused), zeros, xs, unroll=way == "unroll")[::-1]
+
+        w = jax.reshard(w, P(reduced={"data"}))
+        found = jax.vjp(accumulate, 0.0, has_aux=True) if way == "vjp" else accumulate(0.0)
+        return jax.reshard(found[-1], P())
+
+    with jax.set_mesh(gpu_compiler.mesh("Explicit", (8, 1))):
+        args = placed((bfloat16(4096, 2048), bfloat16(3, 8 * 1024, 4096)), (P(), P(None, "data")))
+        program = Compiled(gradient, *args)
+    quantized_w = r'= \(u8\[1,2048,4096\].*target="jaxmma_quantize'
+    assert [len(re.findall(quantized_w, part)) for part in program.text.split("\nENTRY ")] == [0, 1]
+    assert (" while(" in program.text) == (way == "vjp")
+    assert [each.kind for each in collectives(program.text) if each.size > 64] == ["all-reduce"]
+
+
 @pytest.mark.parametrize("shape", [(1, 8), (2, 4)])
 def test_auto_axes_keep_the_batch_and_the_sequence_split(shape):
     tokens, batch = P("data", "model"), 2 * shape[0]
