@@ -122,12 +122,17 @@ struct WeightProduct {
   bool weights_first;
 };
 
+// Which MXFP8 blocks take one scale where that loses next to nothing: those of each row's 128 of K,
+// or first of all those of 128 such rows. Only CUDA's quantizers for both axes obey it.
+enum class Sharing : uint8_t { kNone, kRuns, kTiles };
+
 struct Quantization {
   Matrices input;  // [batch, rows, K], or [batch, K, rows] if transposed
   Encoding format;
   bool transposed;
   bool floor_scales;
   bool has_tensor_scale;
+  Sharing sharing;
   TagNumber tag;                    // For `with_format`.
   const float* given_tensor_scale;  // [batch], or null
   const uint32_t* seed;             // [batch, 2], or null

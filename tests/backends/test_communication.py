@@ -112,7 +112,8 @@ def test_auto_axes_keep_the_batch_and_the_sequence_split(shape):
             (x, bfloat16(4096, 1024), bfloat16(*x.shape[:2], 1024)), (tokens, P(), tokens)
         )
         program = Compiled(functools.partial(pulled_back, dot), *args)
-    assert result_shapes(program, "sm90_mx_fold") == [(1, 4096, n) for n in (1024, 1024, 4096)]
+    shares = [(1, 1024, 4096), (1, 4096, 1024), (1, 4096, 4096)]  # The wgrad's sides are swapped.
+    assert result_shapes(program, "sm90_mxfp8") == shares
     assert [each.kind for each in collectives(program.text)] == ["all-reduce"]
     assert [x for x in program.passes_over(4096 * 1024) if "all-reduce" not in x.opcode] == []
 

@@ -8,6 +8,7 @@ from jaxmma._src.backends import ffi, planner
 from jaxmma._src.backends.cpu import products as cpu_products
 from jaxmma._src.backends.cuda import (
     layers,
+    mxfp8,
     operands,
     roles,
     sm80,
@@ -99,6 +100,7 @@ def test_the_cuda_module():
         "sm90_dense_widths": gemm_widths(None),
         "sm90_grouped_widths": gemm_widths(groups.Groups(jax.ShapeDtypeStruct((1,), "int32"), 256)),
         "sm90_layer_widths": tiles.LAYER_WIDTHS,
+        "sm90_mxfp8_widths": mxfp8.WIDTHS,
         "sm90_folded_row_floats": sm90._FOLDED_ROW_FLOATS,
         "sm90_stream_tile": (stream_tiles.ROWS, stream_tiles.MOST_CTAS),
         "sm90_stream_widths": (

@@ -295,7 +295,7 @@ def test_sm_120_and_sm_89_fuse_rows_of_whole_vectors(
 
 @pytest.mark.gpu
 @pytest.mark.memcheck
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
 @pytest.mark.parametrize("shape", [(2, 333, 392, 700), (70, 8, 300)], ids=case_id)
 def test_square_blocks_on_the_left_swap_the_operands(shape, dtype):
     machine.require_kernel(TILED)

@@ -107,7 +107,13 @@ def test_a_ragged_product_copies_no_experts():
 
 
 @pytest.mark.parametrize(
-    ("recipe", "kernel"), [("mxfp8", "sm90_mx_fold"), ("fp8", "sm90_fp8"), ("nvfp4", "sm90_bf16")]
+    ("recipe", "kernel"),
+    [
+        ("mxfp8", "sm90_mxfp8"),
+        ("mxfp6", "sm90_mx_fold"),
+        ("fp8", "sm90_fp8"),
+        ("nvfp4", "sm90_bf16"),
+    ],
 )
 def test_a_training_step_is_three_quantizers_and_three_products(recipe, kernel):
     args = on_one_gpu((bfloat16(M, K), bfloat16(K, N), bfloat16(M, N)))
@@ -159,7 +165,7 @@ def test_a_training_step_on_a_2d_mesh_gathers_codes_and_sums_floats(kind):
     with jax.set_mesh(gpu_compiler.mesh(kind)):
         args = placed((bfloat16(4 * M, K), bfloat16(K, N), bfloat16(4 * M, N)), (x, w, y))
         program = Compiled(step("mxfp8", y), *args, out_shardings=(y, x, w))
-    assert program.custom_calls() == ["quantize_both_axes"] * 3 + ["sm90_mx_fold"] * 3
+    assert program.custom_calls() == ["quantize_both_axes"] * 3 + ["sm90_mxfp8"] * 3
     share = K * N // 2
     assert moves(program) == [
         *[("all-gather", "u8", share // 32, 4)] * 2,

@@ -30,6 +30,7 @@ def test_products(kernel):
     pairs = [
         ("nvfp4", "nvfp4"),
         ("mxfp8", "mxfp4"),
+        ("mxfp8", "mxfp8"),
         ("fp8_1x128", "fp8_row"),
         ("bfloat16", "nvfp4"),
     ]

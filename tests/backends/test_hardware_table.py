@@ -28,7 +28,8 @@ SERVED = {
     "W4A16, MXFP4": ("mxfp4", None),
 }
 ROUTES = {
-    **dict.fromkeys(("sm89_fp8", "sm90_fp8", "sm90_mx_fold", "sm100_block_scaled"), "narrow"),
+    **dict.fromkeys(("sm89_fp8", "sm90_fp8", "sm90_mxfp8", "sm90_mx_fold"), "narrow"),
+    "sm100_block_scaled": "narrow",
     **dict.fromkeys(("sm100_fp8", "sm120_fp4", "sm120_mx", "sm120_fp8"), "narrow"),
     **dict.fromkeys(("sm80_weight_only", "sm90_stream"), "packed"),
     **dict.fromkeys(("sm80_dequant_dot", "sm90_bf16"), "16-bit"),

@@ -5,8 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import families
 import jaxmma
 import machine
+import oracle
 from jaxmma._src.core.hadamard import Hadamard
 from jaxmma._src.core.product import QuantizeSpec
 from jaxmma._src.primitives.both_axes import quantize_both_axes
@@ -53,10 +55,42 @@ def test_the_kernel_gives_the_bits_of_xla(shape, format, dtype, hadamards, stoch
         np.testing.assert_array_equal(got[axis].post_scale, expected[axis].post_scale)
 
 
+@pytest.mark.gpu
+@pytest.mark.memcheck
+@pytest.mark.parametrize(
+    ("formats", "floor"),
+    [
+        (("fp8_1x128", "fp8_128x128"), False),
+        (("fp8_128x128", "fp8_1x128"), False),
+        (("mxfp8", "mxfp8"), True),
+    ],
+    ids=case_id,
+)
+def test_tiles_in_registers_beside_unusual_ones(formats, floor):
+    x = families.varied((2, 384, 392))
+    x[0, 5], x[0, :, 7], x[0, 128:256, :128] = 0, 0, 0
+    x[1, :128, :128] *= 2.0**-70
+    x[1, :128, 128:256] *= 2.0**70
+    x[1, 130, 130], x[1, 300, 20] = np.nan, np.inf
+    x = x.astype(jnp.bfloat16)
+    specs = [
+        QuantizeSpec(jaxmma.Format.named(f), a, floor)
+        for f, a in zip(formats, (-1, -2), strict=True)
+    ]
+    run = jax.jit(lambda x: quantize_both_axes(x, specs, None, "native"))
+    assert machine.handlers(run.lower(x)) == ["quantize_both_axes"]
+    results = jax.device_get(run(x))
+    for spec in specs:
+        expected = oracle.quantize(oracle.swap(x, spec.axis), spec.format.name, floor=floor)
+        got = results[spec.axis]
+        np.testing.assert_array_equal(got.scales, expected.scales)
+        np.testing.assert_array_equal(got.data[..., : x.shape[spec.axis]], expected.codes)
+
+
 def test_a_checkpoint_does_not_quantize_an_unused_axis(pretend_gpu):
     pretend_gpu()
     x = jax.ShapeDtypeStruct((4096, 4096), jnp.bfloat16)
-    layer = jax.checkpoint(lambda x, w: jaxmma.scaled_dot(x, w, recipe="mxfp8").sum())
+    layer = jax.checkpoint(lambda x, w: jaxmma.scaled_dot(x, w, recipe="fp8").sum())
     handlers = machine.handlers(machine.lower_for_cuda(jax.value_and_grad(layer, (0, 1)), x, x))
     assert handlers.count("quantize_both_axes") == 1  # The output's gradient alone.
 

@@ -108,10 +108,11 @@ def test_the_guard_watches_the_weight_gradient():
     x, w, dy = groups.operands(3, 1400, 128, 128)
     sizes, exponents = np.int32([100, 800, 500]), np.arange(-12, 13).repeat(32)[:, None]
     x[100:900], dy[100:900] = np.ldexp(x[100:900], exponents), np.ldexp(dy[100:900], -exponents)
+    recipe = dataclasses.replace(RECIPES["mxfp8"], scale_rounding="floor")  # Which folds.
     with count_rescues() as count:
-        dw = train(x, w, dy, sizes, RECIPES["mxfp8"])[2]
+        dw = train(x, w, dy, sizes, recipe)[2]
     assert count.rescued >= 1
-    assert_close(dw, *groups.layer(x, w, dy, sizes, RECIPES["mxfp8"])[2])
+    assert_close(dw, *groups.layer(x, w, dy, sizes, recipe)[2])
 
 
 def test_the_weights_may_be_the_grouped_rows():
@@ -231,7 +232,13 @@ def test_vmap_with_shared_weights_is_one_kernel_call(pretend_gpu):
 
 
 @pytest.mark.parametrize(
-    ("name", "kernel"), [("mxfp8", "sm90_mx_fold"), ("fp8", "sm90_fp8"), ("nvfp4", "sm90_bf16")]
+    ("name", "kernel"),
+    [
+        ("mxfp8", "sm90_mxfp8"),
+        ("mxfp6", "sm90_mx_fold"),
+        ("fp8", "sm90_fp8"),
+        ("nvfp4", "sm90_bf16"),
+    ],
 )
 def test_all_three_products_are_native(pretend_gpu, name, kernel):
     pretend_gpu()

@@ -78,6 +78,7 @@ DUTIES = _FOR_ANY_OPERANDS | {
     "sm90_stream": _streams,
     "sm80_dequant_dot": lambda r: not r.highest and r.shape[3] <= 2**19,
     "sm90_fp8": lambda r: r.on_tensor_cores(FP8),
+    "sm90_mxfp8": lambda r: r.on_tensor_cores({"mxfp8"}),
     "sm90_mx_fold": _folds,
     "sm90_bf16": lambda r: r.may_round(r.lhs) and r.may_round(r.rhs),
     "sm100_block_scaled": lambda r: (

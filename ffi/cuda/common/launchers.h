@@ -103,7 +103,7 @@ cudaError_t launch_dequant_gemm(const Product& product, cudaStream_t stream, con
 struct Tiling {
   int32_t width;
   int32_t cluster;
-  // Whether the result is stored with its axes swapped, in rows of whole vectors of 16-bit values.
+  // Whether the result is stored with its axes swapped. 16-bit rows must be whole vectors.
   // Only the FP8 GEMM for an rhs with square blocks can, and not where groups divide the rows.
   bool transposed;
 };
@@ -120,6 +120,7 @@ template <bool kColumnScales>
 using GroupedWidths = std::conditional_t<kColumnScales, Widths<128, 192>, Widths<128, 256>>;
 constexpr int kGatedWidth = 256;  // Each of its halves is as wide as a block of scales.
 using LayerWidths = Widths<128, kGatedWidth>;
+using MxWidths = Widths<64, 128, 256>;
 
 // The scales of an rhs with blocks of one row, as [matrices, steps, pitch].
 struct ColumnScales {

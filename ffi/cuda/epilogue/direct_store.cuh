@@ -45,6 +45,20 @@ __device__ __forceinline__ void store_directly(const Sums& sums, const Matrices&
   });
 }
 
+// For a float32 result whose axes are swapped. The eight lanes that share a column fill a sector.
+template <class Sums>
+__device__ __forceinline__ void store_transposed(const Sums& sums, const Matrices& out,
+                                                 Origin origin) {
+  const int rows = int(out.rows - origin.row), columns = int(out.columns - origin.column);
+  float* corner = static_cast<float*>(out.data) +
+                  (int64_t(origin.batch) * out.columns + origin.column) * out.rows + origin.row;
+#pragma unroll
+  for (int i = 0; i < Sums::kPerBand; ++i) {
+    if (Sums::row(0, i) < rows && Sums::column(i) < columns)
+      corner[int64_t(Sums::column(i)) * out.rows + Sums::row(0, i)] = sums.values[0][i];
+  }
+}
+
 template <class Sums>
 __device__ __forceinline__ void store_directly(const Sums& sums, const Matrices& out,
                                                Origin origin) {

@@ -20,6 +20,8 @@ class TileStore {
     const bool cut = Config::kGrouped && origin.row + 16 > origin.end_row;
     if (!transposed && (cut || !(Config::kLayer || maps.tma_stores))) {
       store_directly(sums, out, origin, origin.end_row);
+    } else if (transposed && out.element == Element::kFloat32) {
+      store_transposed(sums, out, origin);
     } else if (out.element == Element::kBfloat16) {
       store_through_shared<bfloat16>(maps.out, out, sums, origin, transposed);
     } else {
@@ -29,6 +31,13 @@ class TileStore {
 
   // Shared memory must outlive the copies that read it.
   __device__ void drain() { ptx::tma_store_wait_read<0>(); }
+
+  // The warp may use the buffers until its next store.
+  __device__ float4* lend() {
+    drain();
+    __syncwarp();
+    return reinterpret_cast<float4*>(buffers_);
+  }
 
  private:
   template <class T, class Sums>

@@ -41,6 +41,7 @@ nb::dict cuda_facts() {
       nb::make_tuple(to_tuple(sm90::DenseWidths<false>{}), to_tuple(sm90::DenseWidths<true>{}));
   facts["sm90_grouped_widths"] =
       nb::make_tuple(to_tuple(sm90::GroupedWidths<false>{}), to_tuple(sm90::GroupedWidths<true>{}));
+  facts["sm90_mxfp8_widths"] = to_tuple(sm90::MxWidths{});
   facts["sm90_layer_widths"] = to_tuple(sm90::LayerWidths{});
   facts["sm90_folded_row_floats"] = sm90::kFoldedRowFloats;
   facts["sm90_stream_tile"] = nb::make_tuple(sm90::stream::kRows, sm90::stream::kMostCtas);

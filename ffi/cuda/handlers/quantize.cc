@@ -7,6 +7,18 @@ XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(jaxmma::Hadamard, StructMember<int32_t>("s
                                       StructMember<uint32_t>("signs"));
 
 namespace jaxmma {
+
+struct SharingAttribute {
+  int32_t rows;
+  int32_t columns;
+};
+
+}  // namespace jaxmma
+
+XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(jaxmma::SharingAttribute, StructMember<int32_t>("rows"),
+                                      StructMember<int32_t>("columns"));
+
+namespace jaxmma {
 namespace {
 
 ffi::Error quantize(cudaStream_t stream, Buffer x, Buffer given_tensor_scale, Buffer seed,
@@ -26,6 +38,7 @@ struct BothAxesCall {
   size_t first_result;  // From there, they are those of `quantize`, for each axis in turn.
   EncodingAttribute formats[2];
   bool floor_scales;
+  SharingAttribute sharing;
   Hadamard hadamards[2];
 };
 
@@ -56,6 +69,9 @@ BothAxes read_both_axes(Reader& reader, const BothAxesCall& call, const Groups& 
                    "must have blocks within a row");
     Quantization& q = both.quantizations[axis];
     q = read_quantizer_input(reader, call.x, format, axis == 1, call.floor_scales);
+    const int32_t sharing = axis == 1 ? call.sharing.columns : call.sharing.rows;
+    reader.require(sharing >= 0 && sharing <= int(Sharing::kTiles), "the sharing", "is unknown");
+    q.sharing = Sharing(sharing);
     const int64_t k = groups && axis == 1 ? int64_t(groups.capacity) * kGroupAlignment
                                           : ceil_div(q.k(), size) * size;
     read_quantizer_buffers(reader, q, buffers, k, groups ? groups.count : q.input.batch);
@@ -67,16 +83,13 @@ BothAxes read_both_axes(Reader& reader, const BothAxesCall& call, const Groups& 
 ffi::Error quantize_both_axes(cudaStream_t stream, Buffer x, Buffer row_seed, Buffer column_seed,
                               ffi::RemainingRets results, EncodingAttribute row_format,
                               EncodingAttribute column_format, bool floor_scales,
-                              Hadamard row_hadamard, Hadamard column_hadamard) {
+                              SharingAttribute sharing, Hadamard row_hadamard,
+                              Hadamard column_hadamard) {
   Reader reader;
   if (!require_results(reader, results, 2 * kAxisResults)) return reader.error();
-  const BothAxesCall call{x,
-                          {row_seed, column_seed},
-                          results,
-                          0,
-                          {row_format, column_format},
-                          floor_scales,
-                          {row_hadamard, column_hadamard}};
+  const BothAxesCall call{x,       {row_seed, column_seed},        results,
+                          0,       {row_format, column_format},    floor_scales,
+                          sharing, {row_hadamard, column_hadamard}};
   const BothAxes both = read_both_axes(reader, call, {});
   return reader.ok() ? to_error(launch_quantize_both_axes(both, {}, stream)) : reader.error();
 }
@@ -95,17 +108,13 @@ constexpr Hadamard kNoTransform{1, 1, 0};
 ffi::Error quantize_groups(cudaStream_t stream, Buffer x, Buffer sizes, Buffer row_seed,
                            Buffer column_seed, ffi::RemainingRets results,
                            EncodingAttribute row_format, EncodingAttribute column_format,
-                           bool floor_scales, Hadamard column_hadamard) {
+                           bool floor_scales, SharingAttribute sharing, Hadamard column_hadamard) {
   Reader reader;
   if (!require_results(reader, results, 1 + 2 * kAxisResults)) return reader.error();
   const Groups groups = read_padded_groups(reader, x, sizes, results);
-  const BothAxesCall call{x,
-                          {row_seed, column_seed},
-                          results,
-                          1,
-                          {row_format, column_format},
-                          floor_scales,
-                          {kNoTransform, column_hadamard}};
+  const BothAxesCall call{x,       {row_seed, column_seed},        results,
+                          1,       {row_format, column_format},    floor_scales,
+                          sharing, {kNoTransform, column_hadamard}};
   const BothAxes both = read_both_axes(reader, call, groups);
   if (!reader.ok()) return reader.error();
   const cudaError_t status = launch_tile_table(groups, {}, stream);
@@ -117,7 +126,7 @@ ffi::Error quantize_groups(cudaStream_t stream, Buffer x, Buffer sizes, Buffer r
 ffi::Error quantize_hidden(cudaStream_t stream, Buffer gate, Buffer up, Buffer cotangent,
                            Buffer sizes, Buffer no_seed, ffi::RemainingRets results,
                            EncodingAttribute row_format, EncodingAttribute column_format,
-                           bool floor_scales, int32_t activation) {
+                           bool floor_scales, SharingAttribute sharing, int32_t activation) {
   Reader reader;
   const Matrices input = reader.matrices("the gate", gate);
   const std::initializer_list<int64_t> shape{input.batch, input.rows, input.columns};
@@ -141,6 +150,7 @@ ffi::Error quantize_hidden(cudaStream_t stream, Buffer gate, Buffer up, Buffer c
                             1 + i * 2 * kAxisResults,
                             {row_format, column_format},
                             floor_scales,
+                            sharing,
                             {kNoTransform, kNoTransform}};
     outputs[i] = read_both_axes(reader, call, groups);
     for (const Quantization& q : outputs[i].quantizations)
@@ -183,6 +193,7 @@ JAXMMA_HANDLER(kQuantizeHidden, quantize_hidden,
                    .Attr<EncodingAttribute>("row_format")
                    .Attr<EncodingAttribute>("column_format")
                    .Attr<bool>("floor_scales")
+                   .Attr<SharingAttribute>("sharing")
                    .Attr<int32_t>("activation"));
 JAXMMA_HANDLER(kQuantizeBothAxes, quantize_both_axes,
                bind_stream()
@@ -193,6 +204,7 @@ JAXMMA_HANDLER(kQuantizeBothAxes, quantize_both_axes,
                    .Attr<EncodingAttribute>("row_format")
                    .Attr<EncodingAttribute>("column_format")
                    .Attr<bool>("floor_scales")
+                   .Attr<SharingAttribute>("sharing")
                    .Attr<Hadamard>("row_hadamard")
                    .Attr<Hadamard>("column_hadamard"));
 JAXMMA_HANDLER(kQuantizeGroups, quantize_groups,
@@ -205,6 +217,7 @@ JAXMMA_HANDLER(kQuantizeGroups, quantize_groups,
                    .Attr<EncodingAttribute>("row_format")
                    .Attr<EncodingAttribute>("column_format")
                    .Attr<bool>("floor_scales")
+                   .Attr<SharingAttribute>("sharing")
                    .Attr<Hadamard>("column_hadamard"));
 JAXMMA_HANDLER(kDequantize, dequantize,
                bind_stream()

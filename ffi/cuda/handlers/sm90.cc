@@ -1,6 +1,7 @@
 // The handlers for sm_90a. Where a buffer is not aligned for TMA, each falls back on the
 // dequant GEMM, which reads anything.
 #include "cuda/handlers/fp8_layer.h"
+#include "cuda/sm90/mx_scales.h"
 
 #ifndef JAXMMA_HAS_SM90A
 jaxmma::HandlerList jaxmma::sm90_handlers() { return {}; }
@@ -11,6 +12,10 @@ namespace {
 
 bool has_aligned_rows(const Operand& operand) {
   return is_aligned(operand.data, operand.row_bytes);
+}
+
+bool has_aligned_rows(const Product& product) {
+  return has_aligned_rows(product.lhs) && has_aligned_rows(product.rhs);
 }
 
 template <class Accepts>
@@ -47,6 +52,15 @@ bool is_block_fp8(const Operand& operand) {
   return traits(format.element).bits == 8 && (operand.has_no_blocks() || blocks);
 }
 
+void check_transposed_store(Reader& reader, const ProductCall& call, Tiling tiling) {
+  const Matrices& out = call.product.out;
+  const bool stores =
+      out.element == Element::kFloat32 || is_aligned(out.data, int64_t{2} * out.rows);
+  reader.require(!tiling.transposed || (stores && has_aligned_rows(call.product) &&
+                                        (!call.groups || call.groups.k_grouped)),
+                 "the result", "cannot be stored transposed");
+}
+
 ffi::Error fp8_gemm(const ProductCall& call, Tiling tiling, Result column_scales) {
   Reader reader;
   const Product& product = call.product;
@@ -60,16 +74,11 @@ ffi::Error fp8_gemm(const ProductCall& call, Tiling tiling, Result column_scales
         {matrices(call, 1), product.rhs.scale_columns, transposed_scales.pitch});
     reader.require(is_aligned(transposed_scales.data), "workspace", "is not aligned");
   }
-  const bool aligned = has_aligned_rows(product.lhs) && has_aligned_rows(product.rhs);
-  const Matrices& out = product.out;
-  reader.require(!tiling.transposed || (aligned && out.element != Element::kFloat32 &&
-                                        is_aligned(out.data, int64_t{2} * out.rows) &&
-                                        (!call.groups || call.groups.k_grouped)),
-                 "the result", "cannot be stored transposed");
+  check_transposed_store(reader, call, tiling);
   if (!reader.ok()) return reader.error();
-  return to_error(
-      aligned ? launch_fp8_gemm(product, call.groups, tiling, call.stream, transposed_scales)
-              : decode(call));
+  return to_error(has_aligned_rows(product) ? launch_fp8_gemm(product, call.groups, tiling,
+                                                              call.stream, transposed_scales)
+                                            : decode(call));
 }
 
 ffi::Error fp8_layer(const LayerCall& call, Tiling tiling) {
@@ -82,6 +91,41 @@ ffi::Error fp8_layer(const LayerCall& call, Tiling tiling) {
 bool is_foldable(const Operand& operand) {
   return operand.has_blocks(ScaleType::kE8M0, 32) && operand.encoding.block_rows == 1 &&
          !operand.post_scale;
+}
+
+MxLayer read_mx_layer(Reader& reader, const Layer& layer, const Groups& groups, Buffer workspace) {
+  for (int i = 0; i < layer.count; ++i) {
+    require_operands(reader, layer.parts[i], "must be MXFP8", [](const Operand& operand) {
+      return is_foldable(operand) && operand.encoding.element == Element::kE4M3;
+    });
+  }
+  const MxLayer restated(workspace.untyped_data(), layer, groups);
+  const void* data = reader.array<void>(
+      "workspace", workspace, ffi::U8, {restated.bytes / MxLayer::kAlignment, MxLayer::kAlignment});
+  reader.require(is_aligned(data), "workspace", "is not aligned");
+  return restated;
+}
+
+ffi::Error mxfp8_gemm(const ProductCall& call, Tiling tiling, Result workspace) {
+  Reader reader;
+  const Layer source = Layer::of(call.product);
+  const MxLayer restated = read_mx_layer(reader, source, call.groups, *workspace);
+  check_transposed_store(reader, call, tiling);
+  if (!reader.ok()) return reader.error();
+  if (!has_aligned_rows(call.product)) return to_error(decode(call));
+  const cudaError_t status = launch_mx_scales(source, restated, call.stream);
+  return to_error(status == cudaSuccess ? launch_mxfp8_gemm(restated, tiling, call.stream)
+                                        : status);
+}
+
+ffi::Error mxfp8_layer(const LayerCall& call, Tiling tiling) {
+  Reader reader;
+  const MxLayer restated = read_mx_layer(reader, call.layer, call.groups, call.workspace);
+  check_fp8_layer(reader, restated.layer);
+  if (!reader.ok()) return reader.error();
+  const cudaError_t status = launch_mx_scales(call.layer, restated, call.stream);
+  return to_error(status == cudaSuccess ? launch_mxfp8_layer(restated, tiling, call.stream)
+                                        : status);
 }
 
 cudaError_t fold_and_multiply(const Fold& fold, Tiling tiling, cudaStream_t stream) {
@@ -203,10 +247,13 @@ auto widening(Binding&& binding) {
 JAXMMA_HANDLER(kDequantGemm, Dense<dequant_gemm>{}, bind_product());
 JAXMMA_HANDLER(kFp8Gemm, Dense<fp8_gemm>{}, tiled(bind_product()).Ret<Buffer>());
 JAXMMA_HANDLER(kFp8Layer, Layered<fp8_layer>{}, tiled(bind_layer()));
+JAXMMA_HANDLER(kMxfp8Gemm, Dense<mxfp8_gemm>{}, tiled(bind_product()).Ret<Buffer>());
+JAXMMA_HANDLER(kMxfp8Layer, Layered<mxfp8_layer>{}, tiled(bind_layer()));
 JAXMMA_HANDLER(kMxFold, Dense<mx_fold>{}, folding(bind_product()));
 JAXMMA_HANDLER(kBf16Gemm, Dense<bf16_gemm>{}, widening(bind_product()));
 JAXMMA_HANDLER(kGroupedDequantGemm, Grouped<dequant_gemm>{}, bind_grouped());
 JAXMMA_HANDLER(kGroupedFp8Gemm, Grouped<fp8_gemm>{}, tiled(bind_grouped()).Ret<Buffer>());
+JAXMMA_HANDLER(kGroupedMxfp8Gemm, Grouped<mxfp8_gemm>{}, tiled(bind_grouped()).Ret<Buffer>());
 JAXMMA_HANDLER(kGroupedMxFold, Grouped<mx_fold>{}, folding(bind_grouped()));
 JAXMMA_HANDLER(kGroupedBf16Gemm, Grouped<bf16_gemm>{}, widening(bind_grouped()));
 
@@ -217,10 +264,13 @@ jaxmma::HandlerList jaxmma::sm90_handlers() {
   return {{"jaxmma_sm90_dequant_gemm", sm90::kDequantGemm},
           {"jaxmma_sm90_fp8", sm90::kFp8Gemm},
           {"jaxmma_sm90_fp8_layer", sm90::kFp8Layer},
+          {"jaxmma_sm90_mxfp8", sm90::kMxfp8Gemm},
+          {"jaxmma_sm90_mxfp8_layer", sm90::kMxfp8Layer},
           {"jaxmma_sm90_mx_fold", sm90::kMxFold},
           {"jaxmma_sm90_bf16", sm90::kBf16Gemm},
           {"jaxmma_sm90_dequant_gemm_grouped", sm90::kGroupedDequantGemm},
           {"jaxmma_sm90_fp8_grouped", sm90::kGroupedFp8Gemm},
+          {"jaxmma_sm90_mxfp8_grouped", sm90::kGroupedMxfp8Gemm},
           {"jaxmma_sm90_mx_fold_grouped", sm90::kGroupedMxFold},
           {"jaxmma_sm90_bf16_grouped", sm90::kGroupedBf16Gemm}};
 }

@@ -142,14 +142,15 @@ JAXMMA_DEFINE_WGMMA(128, "%64", "%65", "%66", "%67", "%68", "%69")
 JAXMMA_DEFINE_WGMMA(192, "%96", "%97", "%98", "%99", "%100", "%101")
 JAXMMA_DEFINE_WGMMA(256, "%128", "%129", "%130", "%131", "%132", "%133")
 
-// Issues and commits the instructions for 128 bytes of K. Operand a is either kind of tile.
-template <Element kA, Element kB, int kCount, class Tile>
+// Issues and commits the instructions for kSlices times 32 bytes of K. Operand a is either kind of
+// tile.
+template <Element kA, Element kB, int kSlices = 4, int kCount, class Tile>
 __device__ __forceinline__ void wgmma_tile(float (&d)[kCount], const Tile& a, TileDescriptor b,
                                            bool accumulate) {
   pin(d);
   wgmma_fence();
 #pragma unroll
-  for (int i = 0; i < 4; ++i) wgmma<kA, kB>(d, a.slice(i), b.slice(i), accumulate || i > 0);
+  for (int i = 0; i < kSlices; ++i) wgmma<kA, kB>(d, a.slice(i), b.slice(i), accumulate || i > 0);
   wgmma_commit_group();
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/quantize/block_scales.cuh"
+#include "cuda/quantize/shared_scales.cuh"
 #include "cuda/quantize/staged_tile.cuh"
 
 namespace jaxmma {
@@ -38,7 +39,12 @@ __device__ __forceinline__ void quantize_chunks(const Quantization& q, const Sta
   const bool whole_axis = Format::kMaySpanAxis && q.format.block_length == kWholeAxis;
   const bool square = Format::kMayBeSquare && q.format.block_rows > 1;
   const bool one_scale = whole_axis && q.format.block_rows == kWholeAxis;
-  const float square_largest = square ? square_maximum<kLength>(read, per_warp) : 0;
+  constexpr bool kMayShare = kElement == Element::kE4M3 && Format::kRule == ScaleRule::kMx &&
+                             kLength == kLanesPerBlock * kChunk;
+  const Sharing sharing = kMayShare ? q.sharing : Sharing::kNone;
+  const float common_largest = square ? square_maximum<kLength>(read, per_warp)
+                               : sharing == Sharing::kTiles ? shared_in_tile(read, per_warp)
+                                                            : -1;
 
   const int k = place.k();
   const int64_t offset = int64_t(k / kChunk) * kBytes;
@@ -63,8 +69,11 @@ __device__ __forceinline__ void quantize_chunks(const Quantization& q, const Sta
     const int row = first_row + 4 * i;
     float values[kChunk];
     read(i, values);
-    float largest =
-        square ? square_largest : max_over_lanes<1, kLength / kChunk>(largest_magnitude(values));
+    float largest = common_largest;
+    if (!square && largest < 0) {
+      largest = max_over_lanes<1, kLength / kChunk>(largest_magnitude(values));
+      if (sharing != Sharing::kNone) largest = shared_in_run(largest);
+    }
     if (row >= end) continue;
     if (whole_axis) largest = from_bits(q.amax[scale_index]);
 

@@ -6,6 +6,7 @@
 #include "cuda/epilogue/tma_store.cuh"
 #include "cuda/ptx/wgmma.cuh"
 #include "cuda/sm90/gemm_config.cuh"
+#include "cuda/sm90/mixed_steps.cuh"
 #include "cuda/sm90/step_scales.cuh"
 
 namespace jaxmma::sm90 {
@@ -15,6 +16,8 @@ class Consumer {
   using Sums = typename Config::Sums;
   using Scales = StepScales<Config>;
   using PanelSums = float[Config::kPanel / 2];
+  using Mixed = MixedSteps<Config>;
+  static constexpr bool kMx = Config::kPromotion == Promotion::kMxScales;
 
  public:
   __device__ Consumer(const GemmArguments<Config>& arguments, typename Config::Storage& shared,
@@ -53,7 +56,9 @@ class Consumer {
     Sums total{};
     PostScales<Sums> post_scale;
     // Post-scales load early to hide the latency, unless promotion needs the registers.
-    if constexpr (Config::kScaled || Config::kPromotion == Promotion::kSeldom) {
+    if constexpr (kMx) {
+      accumulate_mx(total, origin, steps, store);
+    } else if constexpr (Config::kScaled || Config::kPromotion == Promotion::kSeldom) {
       if constexpr (Config::kScaled) next_scales_ = scales_.start(arguments_, origin, steps);
       accumulate(total, steps.count);
       post_scale.load(product, origin);
@@ -61,7 +66,7 @@ class Consumer {
       post_scale.load(product, origin);
       accumulate(total, steps.count);
     }
-    post_scale.apply(product, total);
+    if constexpr (!kMx) post_scale.apply(product, total);
     store.store(arguments_, total, origin);
   }
 
@@ -73,8 +78,12 @@ class Consumer {
 #pragma unroll 1
     for (;; ++origin.part) {
       const Steps<Config> steps(arguments_.maps[origin.part], origin);
-      next_scales_ = scales_.start(arguments_, origin, steps);
-      accumulate_with_promotion<Element::kE4M3, Element::kE4M3>(total, steps.count);
+      if constexpr (kMx) {
+        accumulate_mx(total, origin, steps, store);
+      } else {
+        next_scales_ = scales_.start(arguments_, origin, steps);
+        accumulate_with_promotion<Element::kE4M3, Element::kE4M3>(total, steps.count);
+      }
       if (origin.part + 1 >= arguments_.terms()) break;
     }
     if constexpr (Config::kWidth == kGatedWidth) {
@@ -210,11 +219,96 @@ class Consumer {
     for (int j = 0; j < Config::kPanel / 2; ++j) {
       const int i = panel * Config::kPanel / 2 + j;
       float factor = Config::kScaled ? scales.factor(i) : 1.0f;
-      if constexpr (Config::kPromotion == Promotion::kColumnScales) {
-        const float4 columns = shared_.column_scales[stage][i / 8 * 4 + threadIdx.x % 4];
-        factor *= i & 4 ? (i % 2 ? columns.w : columns.z) : (i % 2 ? columns.y : columns.x);
-      }
+      if constexpr (Config::kPromotion == Promotion::kColumnScales)
+        factor *= column_scale(shared_.column_scales[stage], i);
       total.values[0][i] += factor * partial[j];
+    }
+  }
+
+  // That of accumulator i. A vector holds a lane's four of 16 columns.
+  __device__ __forceinline__ static float column_scale(const float4* scales, int i) {
+    const float4 columns = scales[i / 8 * 4 + threadIdx.x % 4];
+    return i & 4 ? (i % 2 ? columns.w : columns.z) : (i % 2 ? columns.y : columns.x);
+  }
+
+  // Stretches of block FP8 take turns with stretches of mixed steps.
+  __device__ __forceinline__ void accumulate_mx(Sums& total, const PartTile& origin,
+                                                Steps<Config> steps, TileStore& store) {
+    const Mixed mixed(arguments_, origin, warp_ * 16);
+    const int end = steps.first + steps.count;
+#pragma unroll 1
+    for (int step = steps.first; step < end;) {
+      next_scales_ = scales_.start(arguments_, origin, {step, end - step});
+      const int count = mixed.find(step, end) - step;
+      if (step + count < end) mixed.prefetch(step + count);
+      if (count > 0) accumulate_with_promotion<Element::kE4M3, Element::kE4M3>(total, count);
+      step += count;
+      if (step < end) step = accumulate_mixed(total, mixed, step, end, store.lend());
+    }
+  }
+
+  // Returns the first step that is not mixed. Summing by blocks changes the last bits, so a row of
+  // lhs is not made to by its neighbours: a causal model must stay causal.
+  __device__ __forceinline__ int accumulate_mixed(Sums& total, const Mixed& mixed, int step,
+                                                  int end, float4* scratch) {
+    uint32_t mixing = mixed.mixing(step);
+#pragma unroll 1
+    do {
+      const typename Mixed::Runs runs = mixed.runs(step);
+      const bool all_by_blocks = __any_sync(kWholeWarp, mixing & kRhsBlocks),
+                 some_by_blocks = __any_sync(kWholeWarp, mixing & (kRhsBlocks | kLhsBlocks));
+      mixing = 0;
+      if (++step < end) mixing = mixed.mixing(step), mixed.prefetch(step);
+      shared_.full[ring_.stage].wait(ring_.parity);
+      if (!all_by_blocks)
+        add_blocks<4>(total, runs, 0, scratch, [](uint32_t run) { return !has_mixed_blocks(run); });
+#pragma unroll 1
+      for (int block = 0; block < (some_by_blocks ? 4 : 0); ++block) {
+        add_blocks<1>(total, runs, block, scratch,
+                      [&](uint32_t run) { return all_by_blocks || has_mixed_blocks(run); });
+      }
+      release(ring_.stage);
+      ring_.advance(Config::kStages);
+    } while (__any_sync(kWholeWarp, mixing));
+    return step;
+  }
+
+  // Adds kCount of the stage's MX blocks under the first one's scales, in the rows that it `takes`.
+  template <int kCount, class Takes>
+  __device__ __forceinline__ void add_blocks(Sums& total, const typename Mixed::Runs& runs,
+                                             int first, float4* scratch, Takes takes) {
+    auto row_scale = [&](uint32_t run) { return takes(run) ? Mixed::scale(run, first) : 0; };
+    const float rows[] = {row_scale(runs.rows[0]), row_scale(runs.rows[1])};
+    const bool takes_any = __any_sync(kWholeWarp, rows[0] != 0 || rows[1] != 0);
+    const uint32_t offset = first * kStepBytes / 4;
+#pragma unroll
+    for (int panel = 0; panel < Config::kPanels; ++panel) {
+      PanelSums partial;
+      ptx::wgmma_tile<Element::kE4M3, Element::kE4M3, kCount>(
+          partial, lhs_tile().advanced(offset),
+          rhs_tile().advanced(panel * Config::kPanel * kStepBytes + offset), false);
+      const auto [low, high] = runs.columns[panel];
+      const float4 columns{Mixed::scale(low.x, first), Mixed::scale(low.y, first),
+                           Mixed::scale(high.x, first), Mixed::scale(high.y, first)};
+      const float common = __shfl_sync(kWholeWarp, columns.x, 0);
+      const bool alike = __all_sync(kWholeWarp, columns.x == common && columns.y == common &&
+                                                    columns.z == common && columns.w == common);
+      __syncwarp();
+      scratch[threadIdx.x % 32] = columns;
+      __syncwarp();
+      ptx::wgmma_wait_group<0>();
+      ptx::pin(partial);
+      auto add = [&](auto column) {
+#pragma unroll
+        for (int j = 0; j < Config::kPanel / 2; ++j)
+          total.values[0][panel * Config::kPanel / 2 + j] +=
+              rows[j / 2 % 2] * column(j) * partial[j];
+      };
+      if (takes_any && alike) {
+        add([&](int) { return common; });
+      } else if (takes_any) {
+        add([&](int j) { return column_scale(scratch, j); });
+      }
     }
   }
 

@@ -54,6 +54,7 @@ cudaError_t describe_part(const Product& product, const Groups& groups, bool tra
   maps.transposed = transposed;
   if (transposed) {
     if (!Config::kMayTranspose) return cudaErrorInvalidConfiguration;
+    if (out.element == Element::kFloat32) return cudaSuccess;
     const ptx::TensorShape swapped{2, out.batch, out.columns, out.rows, int64_t{2} * out.rows};
     return ptx::encode_tensor_map(&maps.out, out.data, swapped, kStoreWidth, 2 * 16);
   }
@@ -65,9 +66,9 @@ cudaError_t describe_part(const Product& product, const Groups& groups, bool tra
 
 template <class Config>
 cudaError_t launch_gemm(const Layer& layer, const Groups& groups, Tiling tiling,
-                        cudaStream_t stream, ColumnScales transposed_scales) {
+                        cudaStream_t stream, const PreparedScales<Config::kPromotion>& scales) {
   GemmArguments<Config> arguments{
-      {}, transposed_scales, Scheduler(layer, groups, tiling), tiling.cluster, layer};
+      {}, scales, Scheduler(layer, groups, tiling), tiling.cluster, layer};
   const int64_t tiles = arguments.scheduler.most_tiles();
   if (groups && groups.height != kTileRows * tiling.cluster) return cudaErrorInvalidConfiguration;
   if (layer.gated() && Config::kWidth != kGatedWidth) return cudaErrorInvalidConfiguration;
@@ -84,12 +85,12 @@ cudaError_t launch_gemm(const Layer& layer, const Groups& groups, Tiling tiling,
 
 template <class Input, Promotion kPromotion, Work kWork, int... kWidths>
 cudaError_t launch_widths(Widths<kWidths...>, const Layer& layer, const Groups& groups,
-                          Tiling tiling, cudaStream_t stream, ColumnScales transposed_scales) {
+                          Tiling tiling, cudaStream_t stream,
+                          const PreparedScales<kPromotion>& scales) {
   cudaError_t status = cudaErrorInvalidConfiguration;
   auto launch_if_chosen = [&](auto width) {
     using Config = GemmConfig<Input, decltype(width)::value, kPromotion, kWork>;
-    if (tiling.width == width)
-      status = launch_gemm<Config>(layer, groups, tiling, stream, transposed_scales);
+    if (tiling.width == width) status = launch_gemm<Config>(layer, groups, tiling, stream, scales);
   };
   if (tiling.cluster == 1 || tiling.cluster == 2)
     (launch_if_chosen(std::integral_constant<int, kWidths>{}), ...);

@@ -3,6 +3,7 @@
 
 #include "cuda/common/accumulators.cuh"
 #include "cuda/ptx/tma.cuh"
+#include "cuda/sm90/mx_scales.h"
 #include "cuda/sm90/scheduler.cuh"
 
 namespace jaxmma::sm90 {
@@ -20,8 +21,14 @@ enum class Promotion {
   kSeldom,        // They stay there, for up to kLongestUnpromotedK of K at a time.
   kAdd,           // They are added to float32 registers.
   kBlockScales,   // The same, scaled by row and by one rhs scale for 64 columns or more.
+  kMxScales,      // The same, but for mixed steps.
   kColumnScales,  // The same, scaled by row and by column.
 };
+
+// What a pre-pass has made of the operands' scales.
+template <Promotion kPromotion>
+using PreparedScales =
+    std::conditional_t<kPromotion == Promotion::kMxScales, MxLayerScales, ColumnScales>;
 
 enum class Work { kDense, kGrouped, kLayer, kGroupedLayer };
 
@@ -46,7 +53,8 @@ struct GemmConfig {
   static constexpr bool kGrouped = kWork == Work::kGrouped || kWork == Work::kGroupedLayer;
   static constexpr bool kLayer = kWork == Work::kLayer || kWork == Work::kGroupedLayer;
   static constexpr bool kScaled = kPromotion >= Promotion::kBlockScales;
-  static constexpr bool kMayTranspose = kPromotion == Promotion::kBlockScales && !kLayer;
+  static constexpr bool kSquareScales = kScaled && kPromotion != Promotion::kColumnScales;
+  static constexpr bool kMayTranspose = kSquareScales && !kLayer;
   static_assert(kWidth % kStoreWidth == 0);
 
   // A layer's producer has more to keep track of, and a narrow tile's consumers can spare it.
@@ -83,7 +91,7 @@ struct PartMaps {
 template <class Config>
 struct GemmArguments {
   PartMaps maps[Config::kLayer ? kMostParts : 1];
-  ColumnScales column_scales;
+  PreparedScales<Config::kPromotion> scales;
   Scheduler scheduler;
   int cluster;
   Layer layer;  // Of one product with no epilogue, unless the work is a layer.
@@ -105,6 +113,8 @@ struct Steps {
 
   int first;
   int count;
+
+  __device__ __forceinline__ Steps(int first, int count) : first(first), count(count) {}
 
   __device__ __forceinline__ Steps(const PartMaps& maps, const Tile& tile)
       : first(tile.first_k / kLength),

@@ -34,7 +34,7 @@ __device__ __forceinline__ void fill(const GemmArguments<Config>& arguments,
   }
   if constexpr (kColumnScales) {
     const float* scales =
-        arguments.column_scales.step(arguments.layer.parts[0].rhs, tile.rhs_matrix, step);
+        arguments.scales.step(arguments.layer.parts[0].rhs, tile.rhs_matrix, step);
     ptx::cp_async_bulk(shared.column_scales[stage], scales + tile.column, kScaleBytes, full);
   }
 }

@@ -23,8 +23,7 @@ __device__ __forceinline__ const float* row_scales(const Operand& operand, int b
 template <class Config>
 class StepScales {
   static constexpr int kGroupWidth = Config::kWidth % 128 == 0 ? 128 : 64;
-  static constexpr int kGroups =
-      Config::kPromotion == Promotion::kBlockScales ? Config::kWidth / kGroupWidth : 0;
+  static constexpr int kGroups = Config::kSquareScales ? Config::kWidth / kGroupWidth : 0;
   static constexpr int kCount = 2 + kGroups;
 
  public:
@@ -45,8 +44,8 @@ class StepScales {
                                         const PartTile& origin, Steps<Config> steps) {
     const Product* parts = arguments.layer.parts;
     const Operand& lhs = parts[origin.part].lhs;
-    // A layer's operands always have scales.
-    has_lhs_ = Config::kLayer || lhs.scales, has_rhs_ = Config::kLayer || parts[0].rhs.scales;
+    constexpr bool kBothScaled = Config::kLayer || Config::kPromotion == Promotion::kMxScales;
+    has_lhs_ = kBothScaled || lhs.scales, has_rhs_ = kBothScaled || parts[0].rhs.scales;
     auto of_columns = [&](int group) {
       const bool gated = arguments.gated();
       return row_scales(parts[gated ? group : origin.part].rhs, origin.rhs_matrix,

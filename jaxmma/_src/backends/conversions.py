@@ -17,6 +17,7 @@ from jaxmma._src.backends.verify import first_use
 from jaxmma._src.backends.verify.conversion_cases import Conversion, Dequantize, Quantize
 from jaxmma._src.backends.xla.quantize import xla_dequantize, xla_quantize
 from jaxmma._src.core.array import QuantizedArray
+from jaxmma._src.core.operand import Sharing
 from jaxmma._src.core.product import QuantizeSpec
 
 
@@ -47,6 +48,13 @@ def _is_native(
     return reason is None and case is not None
 
 
+def for_target(target: Target, specs: Sequence[QuantizeSpec]) -> tuple[QuantizeSpec, ...]:
+    """Only Hopper's products gain from shared scales, so no other target's quantizer shares any."""
+    if planner.target_refusal(target, availability.hopper) is None:
+        return tuple(specs)
+    return tuple(dataclasses.replace(spec, sharing=Sharing.NONE) for spec in specs)
+
+
 def fuses_both_axes(
     target: Target,
     x: jax.Array,
@@ -55,8 +63,8 @@ def fuses_both_axes(
     implementation: str | None,
 ) -> bool:
     """Whether one kernel can quantize a tensor along both of its axes."""
-    unstacked = tuple(dataclasses.replace(spec, stacked=1) for spec in specs)
-    case = Quantize(unstacked, x.dtype, stochastic, both_axes=True)
+    plain = tuple(dataclasses.replace(spec, stacked=1, sharing=Sharing.NONE) for spec in specs)
+    case = Quantize(plain, x.dtype, stochastic, both_axes=True)
     return target.platform == "cuda" and _is_native("quantize", case, target, implementation)
 
 

@@ -40,7 +40,13 @@ def axis_formats(specs: Sequence[QuantizeSpec]) -> dict[str, Any]:
     formats = dict.fromkeys((-1, -2), specs[0].format) | {spec.axis: spec.format for spec in specs}
     row, column = (encoding(each.element, each.scale, each.block) for each in formats.values())
     floor_scales = any(spec.floor_scales for spec in specs)
-    return {"row_format": row, "column_format": column, "floor_scales": floor_scales}
+    sharing = {spec.axis: spec.sharing for spec in specs}
+    return {
+        "row_format": row,
+        "column_format": column,
+        "floor_scales": floor_scales,
+        "sharing": {"rows": np.int32(sharing.get(-1, 0)), "columns": np.int32(sharing.get(-2, 0))},
+    }
 
 
 def activation(name: str | None) -> np.int32:

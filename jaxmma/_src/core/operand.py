@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 import math
 from collections.abc import Sequence
 
@@ -25,6 +26,18 @@ from jaxmma._src.mesh.layout import merge
 _STATIC = {"static": True}
 
 
+class Sharing(enum.IntEnum):
+    """Which MXFP8 blocks take one scale, where that loses next to nothing.
+
+    Only Hopper's quantizers share scales. The result is MXFP8 like any other, so this says which
+    kernel is fastest, and never which is right. `Sharing` in views.h has the same numbers.
+    """
+
+    NONE = 0
+    RUNS = 1  # The blocks of a row's 128 of K.
+    TILES = 2  # Those of 128 such rows or, failing that, of each.
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Operand:
@@ -38,6 +51,7 @@ class Operand:
       scales: Stored block scales of `scale_type`, one for each `block` of values.
       post_scale: A float32 factor that broadcasts against the values.
       padding: The number of zeros at the end of the last axis.
+      sharing: What its quantizer was asked for.
     """
 
     data: jax.Array
@@ -47,6 +61,7 @@ class Operand:
     scale_type: ScaleType | None = dataclasses.field(default=None, metadata=_STATIC)
     block: tuple[int, ...] = dataclasses.field(default=(), metadata=_STATIC)
     padding: int = dataclasses.field(default=0, metadata=_STATIC)
+    sharing: Sharing = dataclasses.field(default=Sharing.NONE, metadata=_STATIC)
 
     @staticmethod
     def stored(q: QuantizedArray) -> Operand:

@@ -13,7 +13,7 @@ from jaxmma._src.core.epilogue import Epilogue
 from jaxmma._src.core.formats import Format, ScaleType, has_independent_rows, padding_for
 from jaxmma._src.core.groups import Groups
 from jaxmma._src.core.hadamard import Hadamard
-from jaxmma._src.core.operand import Operand
+from jaxmma._src.core.operand import Operand, Sharing
 
 
 class Side(enum.IntEnum):
@@ -67,6 +67,7 @@ class QuantizeSpec:
       floor_scales: Whether MX scales follow the OCP rule, and do not round up.
       hadamard: A transform along K that comes first. It pads K to whole groups.
       stacked: How many matrices `vmap` has joined along the rows. They share no scale.
+      sharing: For the quantizers of both axes. The others pass over it.
     """
 
     format: Format
@@ -74,6 +75,7 @@ class QuantizeSpec:
     floor_scales: bool = False
     hadamard: Hadamard | None = None
     stacked: int = 1
+    sharing: Sharing = Sharing.NONE
 
     @property
     def rounding_only(self) -> "QuantizeSpec":

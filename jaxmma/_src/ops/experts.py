@@ -36,7 +36,7 @@ from jaxmma._src.primitives.both_axes import both_axes_p
 from jaxmma._src.primitives.dot import scaled_dot_p
 from jaxmma._src.primitives.gated_dot import Output, bind_layer
 from jaxmma._src.primitives.quantize import quantize_p
-from jaxmma._src.primitives.recipe_params import RecipeParams
+from jaxmma._src.primitives.recipe_params import RecipeParams, Rounding
 from jaxmma._src.primitives.rules import Aval, Layouts
 
 # Copying an expert and then quantizing it moves about this many times the bytes of the latter.
@@ -180,20 +180,24 @@ def _project(
         source=jax.tree.map(lambda half: half[None], source),
     )
     if routing is not None:
-        quantized = _quantized_once(product.params, x.astype(product.lhs.data.dtype), routing)
+        quantized = _quantized_once(
+            product.params, x.astype(product.lhs.data.dtype), routing, groups
+        )
         product = dataclasses.replace(product, quantized_lhs=quantized)
     outputs: list[Output] = jax.tree.map(lambda out: out[0], bind_layer(product))
     return outputs
 
 
-def _quantized_once(params: RecipeParams, x: jax.Array, routing: Routing) -> Operand | None:
+def _quantized_once(
+    params: RecipeParams, x: jax.Array, routing: Routing, groups: Groups
+) -> Operand | None:
     """Quantizes the tokens before they are copied, unless a scale depends on an expert's others."""
     format = params.format(Side.LHS)
     if format is None or not has_independent_rows(format):
         return None
-    tokens = params.operands_along(
-        lax.stop_gradient(x)[None], {-1: (format, None)}, params.layout(Side.LHS), None
-    )
+    x = lax.stop_gradient(x)[None]
+    rounding = Rounding(format, sharing=params.sharing(x, groups, square=False))
+    tokens = params.operands_along(x, {-1: rounding}, params.layout(Side.LHS), None)
     return select_rows(tokens[-1], lambda leaf: gather.copy_tokens(routing, leaf[0])[None])
 
 

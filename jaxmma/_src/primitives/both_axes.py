@@ -1,5 +1,6 @@
 """The primitive that quantizes a training tensor for the two products that contract its axes."""
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -117,7 +118,7 @@ def _operand(
     if groups is not None:
         return each_group.as_operand(leaves, spec, shape)
     q = assemble(spec.format, spec.axis, spec.padding(shape), *leaves)
-    return Operand.stored(q).canonical([0], [1], [2])
+    return dataclasses.replace(Operand.stored(q).canonical([0], [1], [2]), sharing=spec.sharing)
 
 
 def _quantize_along(
@@ -164,12 +165,13 @@ def _kernel_gains(x: jax.Array, groups: Groups | None, specs: Sequence[QuantizeS
     """Whether the kernel for both axes beats the ordinary quantizer."""
     if groups is not None:
         needs_groups = (spec.axis == -2 or not has_independent_rows(spec.format) for spec in specs)
-        return groups.segments == 1 and any(needs_groups)
+        return groups.segments == 1 and (any(needs_groups) or bool(specs[0].sharing))
     if specs[0].format.block[1] is None:
         return False
     # It takes float16 as a float32 copy, which only a transform makes worthwhile.
     transforms = any(spec.hadamard is not None for spec in specs)
-    return x.size != 0 and (transforms or (len(specs) > 1 and x.dtype != jnp.float16))
+    does_more = len(specs) > 1 or bool(specs[0].sharing)
+    return x.size != 0 and (transforms or (does_more and x.dtype != jnp.float16))
 
 
 def _as_one_matrix(
@@ -191,7 +193,10 @@ def _lower(target: Target, *args: jax.Array, **params: Unpack[_Params]) -> list[
         params["joins_batch"] = False
         return _as_one_matrix(functools.partial(_lower, target, **params), params, *args)
     x, groups, seeds = params["tree"].unflatten(args)
-    specs, implementation = params["specs"], params["implementation"]
+    specs, implementation = (
+        conversions.for_target(target, params["specs"]),
+        params["implementation"],
+    )
     if _kernel_gains(x, groups, specs) and conversions.fuses_both_axes(
         target, x, bool(seeds), specs, implementation
     ):

@@ -38,6 +38,7 @@ def as_operand(leaves: Sequence[jax.Array], spec: QuantizeSpec, shape: tuple[int
         scale_type=format.scale,
         block=(1, *(size or 0 for size in format.block)),
         padding=formats.padding_for(format, shape[2]) if spec.axis == -1 else 0,
+        sharing=spec.sharing,
     )
 
 

@@ -57,7 +57,7 @@ def bind_quantize_hidden(
         block = (1, *(size or 1 for size in format.block))
         padding = 0 if is_padded else spec.padding(hidden.gate.shape)
         for along in arrays:
-            encoding = format.element, format.scale, block, padding
+            encoding = format.element, format.scale, block, padding, spec.sharing
             along[spec.axis] = Operand(next(leaves), next(leaves), None, *encoding)
     return arrays
 
@@ -80,7 +80,7 @@ def _lower(target: Target, *args: jax.Array, **params: Unpack[_Params]) -> list[
     if kernel.can_read(hidden) and conversions.fuses_both_axes(
         target, hidden.gate, False, specs, params["implementation"]
     ):
-        return kernel.quantize_hidden(hidden, groups, specs)
+        return kernel.quantize_hidden(hidden, groups, conversions.for_target(target, specs))
     return _in_steps(*args, **params)
 
 

@@ -22,15 +22,15 @@ from jaxmma._src.backends.debug import Pin
 from jaxmma._src.backends.target import Target
 from jaxmma._src.backends.xla.epilogue import apply_epilogue
 from jaxmma._src.core.epilogue import Epilogue
-from jaxmma._src.core.formats import Format, has_independent_rows
+from jaxmma._src.core.formats import has_independent_rows
 from jaxmma._src.core.groups import Groups
-from jaxmma._src.core.hadamard import Hadamard, Unrotated
+from jaxmma._src.core.hadamard import Unrotated
 from jaxmma._src.core.hidden import Hidden
 from jaxmma._src.core.operand import Operand
 from jaxmma._src.core.product import Pending, Product, Side
 from jaxmma._src.mesh import explicit
 from jaxmma._src.primitives import batching, dot, joining, rules
-from jaxmma._src.primitives.recipe_params import RecipeParams, longest_block
+from jaxmma._src.primitives.recipe_params import RecipeParams, Rounding, longest_block
 from jaxmma._src.primitives.recipe_tangent import LinearMap, Saved, bind_recipe_tangent
 from jaxmma._src.primitives.rules import Aval, Axes, Layouts, MeshAxes, Tangent, Tree
 from jaxmma._src.primitives.sample import sample_seed
@@ -119,11 +119,15 @@ def _quantized(
         return operand, operand
     k, rows = params.k_axis(side), params.rows_axis(side)
     given = product.quantized_lhs if side is Side.LHS else None
-    roundings: dict[int, tuple[Format | None, Hadamard | None]] = {}
+    sharing = functools.partial(params.sharing, operand.data, product.groups)
+    roundings: dict[int, Rounding] = {}
     if given is None:
-        roundings[k] = params.format(side), None
+        # Examples that `vmap` has stacked share no scale.
+        square = params.is_weight(side) and params.stacked[side] == 1
+        roundings[k] = Rounding(params.format(side), None, sharing(square))
     if saves:
-        roundings[rows] = params.format(side, saved=True), params.hadamards(side.other)[0]
+        hadamard = params.hadamards(side.other)[0]
+        roundings[rows] = Rounding(params.format(side, saved=True), hadamard, sharing(square=True))
     groups, stacked = product.groups_of(side), {k: params.stacked[side]}
     options, fused = (roundings, params.layout(side), groups), None
     if side is Side.LHS and isinstance(product.source, Hidden):
@@ -139,7 +143,7 @@ def _pending(product: RecipeProduct) -> Pending | None:
         return None
     side = params.constant.other
     format, x = params.format(side), product.operands[side].data
-    spec = None if format is None else params.spec(format, -1)
+    spec = None if format is None else params.spec(Rounding(format), -1)
     if isinstance(product.source, Unrotated):
         return Pending(side, product.source.values, spec, product.source.size)
     if spec is None or (params.stacked[side] > 1 and not has_independent_rows(format)):

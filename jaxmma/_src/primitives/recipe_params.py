@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -13,16 +13,29 @@ from jaxmma._src.core.formats import Format, has_local_scales
 from jaxmma._src.core.groups import Groups
 from jaxmma._src.core.hadamard import Hadamard
 from jaxmma._src.core.hidden import Hidden
-from jaxmma._src.core.operand import Operand
+from jaxmma._src.core.operand import Operand, Sharing
 from jaxmma._src.core.product import QuantizeSpec, Side, Tolerance
 from jaxmma._src.core.recipe import Recipe, hadamard_size, is_mx, operand_formats
-from jaxmma._src.mesh.layout import Layout
+from jaxmma._src.mesh import explicit
+from jaxmma._src.mesh.layout import Layout, free_devices
 from jaxmma._src.primitives import gather, quantize_hidden
 from jaxmma._src.primitives.both_axes import quantize_both_axes
 from jaxmma._src.primitives.dot import unpinned
 from jaxmma._src.primitives.rules import UNPLACED, Layouts
 
-Roundings = Mapping[int, tuple[Format | None, Hadamard | None]]  # By the axis that becomes K.
+_SHARED_FORMAT = Format.named("mxfp8")
+_SHARED_TILE = 128
+
+
+class Rounding(NamedTuple):
+    """How an array becomes one operand. It stays plain without a format."""
+
+    format: Format | None
+    hadamard: Hadamard | None = None
+    sharing: Sharing = Sharing.NONE
+
+
+Roundings = Mapping[int, Rounding]  # By the axis that becomes K.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,15 +83,39 @@ class RecipeParams:
         """That of a side in the forward product, or as it is `saved` for the other's gradient."""
         return None if side is self.constant else operand_formats(self.recipe, saved)[side]
 
-    def spec(self, format: Format, axis: int, hadamard: Hadamard | None = None) -> QuantizeSpec:
+    def spec(self, rounding: Rounding, axis: int, stacked: int = 1) -> QuantizeSpec:
+        format, hadamard, sharing = rounding
+        assert format is not None
         floor_scales = is_mx(format) and self.recipe.scale_rounding == "floor"
-        return QuantizeSpec(format, axis, floor_scales, hadamard)
+        return QuantizeSpec(format, axis, floor_scales, hadamard, stacked, sharing)
+
+    def is_weight(self, side: Side) -> bool:
+        return side.name.lower() == self.recipe.weight_side
+
+    def sharing(self, x: jax.Array, groups: Groups | None, square: bool) -> Sharing:
+        """That of an operand made from x. The weight and the saved copies are `square`."""
+        recipe = self.recipe
+        formats = {recipe.gradients, *operand_formats(recipe), *operand_formats(recipe, saved=True)}
+        rounds_plainly = not (
+            recipe.hadamard or recipe.stochastic_gradients or recipe.scale_rounding == "floor"
+        )
+        if not (formats == {_SHARED_FORMAT} and rounds_plainly and self.constant is None):
+            return Sharing.NONE
+        if self.tolerance is Tolerance.HIGHEST or x.dtype == np.float16:
+            return Sharing.NONE
+        devices = free_devices(explicit.mesh_of(x))
+        if groups is not None and (devices > 1 or groups.segments > 1):
+            return Sharing.NONE
+        # A shard's tiles must still be tiles once it is gathered.
+        unit = _SHARED_TILE * devices
+        if devices > 1 and not all(isinstance(n, int) and n % unit == 0 for n in x.shape[-2:]):
+            return Sharing.NONE
+        return Sharing.TILES if square else Sharing.RUNS
 
     def hadamards(self, side: Side) -> tuple[Hadamard | None, Hadamard | None]:
         """For a side's gradient, the transforms of the other operand and of dy."""
         recipe = self.recipe
-        is_weight = side.name.lower() == recipe.weight_side
-        if not (recipe.hadamard and is_weight and self.constant is None):
+        if not (recipe.hadamard and self.is_weight(side) and self.constant is None):
             return None, None
         size = hadamard_size(recipe)
         return Hadamard(size, 4), Hadamard(size, size // 4)
@@ -107,13 +144,12 @@ class RecipeParams:
         """For each axis in `roundings`, x as the operand whose K it is. `groups` hold its rows."""
         operands: dict[int, Operand] = {}
         specs: dict[Format | None, list[QuantizeSpec]] = {}  # Those that one read can serve.
-        for axis, (format, hadamard) in roundings.items():
-            if format is None:
-                operands[axis] = _unquantized(x, axis, hadamard, groups)
+        for axis, rounding in roundings.items():
+            if (format := rounding.format) is None:
+                operands[axis] = _unquantized(x, axis, rounding.hadamard, groups)
             else:
-                spec, count = self.spec(format, axis, hadamard), (stacked or {}).get(axis, 1)
                 own = specs.setdefault(None if has_local_scales(format) else format, [])
-                own.append(dataclasses.replace(spec, stacked=count))
+                own.append(self.spec(rounding, axis, (stacked or {}).get(axis, 1)))
         for own in specs.values():
             joins_batch = self.joins_batch and x.shape[0] != 1
             operands |= quantize_both_axes(
@@ -125,7 +161,7 @@ class RecipeParams:
         self, hidden: Hidden, roundings: Roundings, layout: Layout, groups: Groups | None
     ) -> list[dict[int, Operand]] | None:
         """The same for each of `hidden.values()`, unless no quantizer can compute those itself."""
-        specs = [self.spec(f, axis, h) for axis, (f, h) in roundings.items() if f is not None]
+        specs = [self.spec(own, axis) for axis, own in roundings.items() if own.format is not None]
         is_whole = 0 < len(specs) == len(roundings) and not self.joins_batch
         if not (is_whole and quantize_hidden.can_fuse(hidden, specs, groups)):
             return None

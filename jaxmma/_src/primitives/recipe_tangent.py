@@ -24,7 +24,7 @@ from jaxmma._src.core.product import Product, Side
 from jaxmma._src.mesh import explicit
 from jaxmma._src.primitives import dot, rules
 from jaxmma._src.primitives.gather import padded_columns
-from jaxmma._src.primitives.recipe_params import RecipeParams, Roundings
+from jaxmma._src.primitives.recipe_params import RecipeParams, Rounding, Roundings
 from jaxmma._src.primitives.rules import Aval, Axes, MeshAxes, Tangent, Tree
 from jaxmma._src.primitives.sample import sample_seed
 from jaxmma._src.primitives.transposed import dequantize_transposed
@@ -149,9 +149,11 @@ def _unknown(changes: Mapping[Side, object]) -> list[Side]:
     return [side for side, x in changes.items() if ad.is_undefined_primal(x)]
 
 
-def _roundings(params: RecipeParams, sides: Iterable[Side]) -> Roundings:
+def _roundings(dy: jax.Array, sides: Iterable[Side], saved: Saved) -> Roundings:
     """How dy is quantized for these sides' gradient products."""
-    return {s.gradient_axis: (params.recipe.gradients, params.hadamards(s)[1]) for s in sides}
+    params = saved.params
+    format, sharing = params.recipe.gradients, params.sharing(dy, saved.groups, square=False)
+    return {s.gradient_axis: Rounding(format, params.hadamards(s)[1], sharing) for s in sides}
 
 
 def _quantized_cotangent(dy: Tangent, sides: Iterable[Side], saved: Saved) -> dict[int, Operand]:
@@ -161,7 +163,7 @@ def _quantized_cotangent(dy: Tangent, sides: Iterable[Side], saved: Saved) -> di
     if seed is not None:
         seed = seed if saved.keyed else seed + sample_seed(dy, params.layouts[2], groups)
         seed = seeds.for_both_axes(seed, saved.shape[0])
-    return params.operands_along(dy, _roundings(params, sides), params.layouts[2], groups, seed)
+    return params.operands_along(dy, _roundings(dy, sides, saved), params.layouts[2], groups, seed)
 
 
 def _quantized_cotangents(
@@ -175,7 +177,7 @@ def _quantized_cotangents(
             return [{}, {}]
         hidden = dataclasses.replace(linear_map.halves, cotangent=dh)
         params, groups = linear_map.saved[0].params, linear_map.saved[0].groups
-        roundings = _roundings(params, itertools.chain(*sides))
+        roundings = _roundings(dh, itertools.chain(*sides), linear_map.saved[0])
         if not params.is_stochastic and (
             fused := params.hidden_along(hidden, roundings, params.layouts[2], groups)
         ):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import jax.numpy as jnp
 
 from jaxmma._src.core import codecs
-from jaxmma._src.core.formats import ScaleType, ceil_div
+from jaxmma._src.core.formats import Element, ScaleType, ceil_div
 from jaxmma._src.core.operand import Operand
 from jaxmma._src.core.product import Product
 
@@ -48,6 +48,11 @@ def is_block_fp8(operand: Operand) -> bool:
 
 def is_mx(operand: Operand) -> bool:
     return operand.has_blocks(ScaleType.E8M0, 32)
+
+
+def is_mxfp8(operand: Operand) -> bool:
+    has_blocks = is_mx(operand) and operand.block[1] == 1 and operand.post_scale is None
+    return has_blocks and operand.element is Element.E4M3
 
 
 def require_fp8(product: Product) -> str | None:

@@ -15,6 +15,7 @@ from jaxmma._src.backends.cuda.operands import (
     chunked,
     is_block_fp8,
     is_mx,
+    is_mxfp8,
     prepare,
     require,
     require_fp8,
@@ -25,12 +26,12 @@ from jaxmma._src.backends.cuda.sm80 import DEQUANT_TILE, dequant_gemm
 from jaxmma._src.backends.kernel import Fusion, Kernel, Variant
 from jaxmma._src.backends.target import Target
 from jaxmma._src.core.formats import Element, ceil_div
-from jaxmma._src.core.operand import Operand
+from jaxmma._src.core.operand import Operand, Sharing
 from jaxmma._src.core.product import Product, Side, Tolerance
 
 _FOLDED_ROW_FLOATS = 5  # A row's summary and its scale.
 _XLA_PASS = 2  # The microseconds that one of its kernels takes to start.
-_NOT_HIGHEST = "FP8 tensor cores keep about 13 bits, too few for precision='highest'"
+NOT_HIGHEST = "FP8 tensor cores keep about 13 bits, too few for precision='highest'"
 
 
 def tile_attribute(variant: Variant, transposed: bool = False) -> dict[str, Any]:
@@ -71,17 +72,15 @@ def _hopper_gemm(
 
 
 def _fp8_refusal(product: Product) -> str | None:
-    return require_fp8(product) or (
-        _NOT_HIGHEST if product.tolerance is Tolerance.HIGHEST else None
-    )
+    return require_fp8(product) or (NOT_HIGHEST if product.tolerance is Tolerance.HIGHEST else None)
 
 
 def _has_column_scales(product: Product) -> bool:
-    return product.rhs.scales is not None and product.rhs.block[1] == 1
+    return product.rhs.scales is not None and not _has_square_blocks(product.rhs)
 
 
 def _has_square_blocks(operand: Operand) -> bool:
-    return operand.scales is not None and operand.block[1] > 1
+    return operand.scales is not None and (operand.block[1] > 1 or operand.sharing is Sharing.TILES)
 
 
 def _has_vector_rows(product: Product, rhs: Operand) -> bool:
@@ -89,32 +88,33 @@ def _has_vector_rows(product: Product, rhs: Operand) -> bool:
     return product.dtype.itemsize == 2 and rhs.shape[1] % 8 == 0
 
 
-def _swaps(product: Product) -> bool:
+def swaps(product: Product) -> bool:
     """Column scales cost a multiplication for each sum. The transposed product may have none."""
-    fits = _has_vector_rows(product, product.rhs) and (not product.groups or product.is_k_grouped)
+    stores = product.dtype.itemsize == 4 or _has_vector_rows(product, product.rhs)
+    fits = stores and (not product.groups or product.is_k_grouped)
     return fits and _has_column_scales(product) and _has_square_blocks(product.lhs)
 
 
-def _as_computed(product: Product) -> Product:
+def as_computed(product: Product) -> Product:
     swapped = dataclasses.replace(product, lhs=product.rhs, rhs=product.lhs)
-    return swapped if _swaps(product) else product
+    return swapped if swaps(product) else product
 
 
 def _fp8_tiles(product: Product) -> Sequence[tiles.Tile]:
-    return tiles.available(product, _has_column_scales(_as_computed(product)))
+    return tiles.available(product, _has_column_scales(as_computed(product)))
 
 
 def _choose_fp8(product: Product, target: Target) -> Variant:
-    return tiles.choose(_fp8_tiles(product), _as_computed(product), 1, target.sms)
+    return tiles.choose(_fp8_tiles(product), as_computed(product), 1, target.sms)
 
 
 def _run_fp8(product: Product, variant: Variant) -> jax.Array:
-    own = _as_computed(product)
+    own = as_computed(product)
     (matrices, n, k), width = own.rhs.shape, tiles.Tile(*variant).width
     shape = (matrices, ceil_div(k, 128), n + -n % width) if _has_column_scales(own) else (0,)
     workspace, tile = (
         [jax.ShapeDtypeStruct(shape, jnp.float32)],
-        tile_attribute(variant, _swaps(product)),
+        tile_attribute(variant, swaps(product)),
     )
     out = _call_tiled("sm90_fp8", prepare(own), variant, workspace, tile=tile)[0]
     return out.reshape(product.shape)  # The kernel has stored a swapped product transposed.
@@ -138,6 +138,20 @@ def _fits_fp8_layer(product: Product, fits_weights: Callable[[Operand], bool]) -
 
 def _accepts_fp8_layer(product: Product) -> bool:
     return _fits_fp8_layer(product, lambda w: _is_block_e4m3(w) and _has_square_blocks(w))
+
+
+def shares_scales(product: Product) -> bool:
+    """Whether MXFP8 operands were quantized so that most of their steps are block FP8."""
+    own = as_computed(product)
+    return bool(own.lhs.sharing) and own.rhs.sharing is Sharing.TILES
+
+
+def is_mxfp8_layer(product: Product) -> bool:
+    """Whether the GEMM for layers takes it. That one never swaps the operands."""
+    return layers.fits(product) and all(
+        is_mxfp8(lhs) and is_mxfp8(rhs) and _has_vector_rows(product, rhs) and not swaps(product)
+        for lhs, rhs in product.pairs
+    )
 
 
 def folds_layer(product: Product) -> bool:
@@ -172,7 +186,7 @@ def _fold_refusal(product: Product) -> str | None:
         return f"{require_mx(product)}. It also takes block FP8 times MXFP4"
     if any(operand.block[1] != 1 for operand in folded):
         return "needs MX blocks of one row"
-    return _NOT_HIGHEST if product.tolerance is Tolerance.HIGHEST else None
+    return NOT_HIGHEST if product.tolerance is Tolerance.HIGHEST else None
 
 
 def _run_fold(product: Product, variant: Variant) -> jax.Array:
@@ -250,7 +264,8 @@ SM90_DEQUANT_GEMM = dequant_gemm("sm90_dequant_gemm", "wgmma", availability.hopp
 def microseconds(product: Product, sms: int) -> float:
     """An estimate for the first of these kernels that takes a product, with its passes."""
     if not product.is_simple:
-        if SM90_FP8.fuses(product) or folds_layer(product):
+        is_shared = shares_scales(product) and is_mxfp8_layer(product)
+        if SM90_FP8.fuses(product) or folds_layer(product) or is_shared:
             return microseconds(product.as_one(), sms)
         parts = product.parts(product.dtype)
         sums = sum(math.prod(part.shape) for part in parts) * product.dtype.itemsize
@@ -260,6 +275,8 @@ def microseconds(product: Product, sms: int) -> float:
         )
     if not SM90_FP8.refusal(product):
         widened, size, fixed = list[Operand](), 1, 4
+    elif shares_scales(product):
+        widened, size, fixed = [], 1, 7
     elif not SM90_MX_FOLD.refusal(product):
         widened, size, fixed = list(_folded(product)), 1, 11
     else:
