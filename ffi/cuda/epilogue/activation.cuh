@@ -21,9 +21,16 @@ class SmoothActivation {
 
  private:
   static constexpr float kGeluLinear = 1.5957691216f;  // 2 sqrt(2 / pi)
+  static constexpr float kLog2OfE = 1.4426950409f;
 
+  // Subnormals would change nothing here, and `__expf` and `__fdividef` spend time on them.
   __device__ __forceinline__ float sigmoid(float x) const {
-    return __fdividef(1, 1 + __expf(-x * (linear_ + cubic_ * x * x)));
+    float power, result;
+    asm("ex2.approx.ftz.f32 %0, %1;"
+        : "=f"(power)
+        : "f"(-x * (linear_ + cubic_ * x * x) * kLog2OfE));
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(1 + power));
+    return result;
   }
 
   float linear_, cubic_;

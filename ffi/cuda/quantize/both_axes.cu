@@ -1,6 +1,6 @@
 // Quantizes a training tensor along both of its axes from one read, each after its own Hadamard
 // transform. NVFP4 reads it once before, for the largest magnitudes after those transforms.
-#include "cuda/quantize/both_axes_tile.cuh"
+#include "cuda/quantize/square_tile.cuh"
 
 namespace jaxmma {
 namespace {
@@ -70,6 +70,16 @@ __global__ void __launch_bounds__(kStagedThreads, sizeof(T) == 2 ? 4 : 3)
   }
 }
 
+__global__ void __launch_bounds__(kStagedThreads, 4)
+    both_axes_e4m3_kernel(const __grid_constant__ Arguments arguments) {
+  const BothAxesTile place(arguments.both.input, arguments.groups, blockIdx.x);
+  const SquareTile tile(place, shared_storage<SquareTile::Storage>());
+  SquareTile::Square square;
+#pragma unroll
+  for (int i = 0; i < SquareTile::kSide; ++i) square[i] = tile.load(place.input.data, i);
+  tile.quantize(arguments.both, square);
+}
+
 template <class T>
 cudaError_t launch_typed(const BothAxes& both, const Groups& groups, cudaStream_t stream) {
   const Arguments arguments{both, groups};
@@ -88,6 +98,11 @@ cudaError_t launch_typed(const BothAxes& both, const Groups& groups, cudaStream_
 
 cudaError_t launch_quantize_both_axes(const BothAxes& both, const Groups& groups,
                                       cudaStream_t stream) {
+  if (SquareTile::serves(both)) {
+    const Grid grid{BothAxesTile::count(both.input, groups), kStagedThreads,
+                    sizeof(SquareTile::Storage)};
+    return launch<both_axes_e4m3_kernel>(grid, stream, Arguments{both, groups});
+  }
   return both.input.element == Element::kBfloat16 ? launch_typed<bfloat16>(both, groups, stream)
                                                   : launch_typed<float>(both, groups, stream);
 }

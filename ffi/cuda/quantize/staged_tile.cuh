@@ -134,14 +134,14 @@ class StagedTile {
     }
   }
 
- private:
-  static constexpr int kVector = kPerVector<T>;
-  static constexpr int kVectorsPerLine = kStagedSize / kVector;
-
   // The swizzle puts a row's eight chunks in different banks, along either axis.
   __device__ __forceinline__ uint4& vector(uint32_t line, uint32_t index) {
     return vectors_[line][index ^ line / kChunk ^ index / 8];
   }
+
+ private:
+  static constexpr int kVector = kPerVector<T>;
+  static constexpr int kVectorsPerLine = kStagedSize / kVector;
 
   __device__ __forceinline__ T& element(uint32_t line, uint32_t index) {
     return reinterpret_cast<T*>(&vector(line, index / kVector))[index % kVector];
