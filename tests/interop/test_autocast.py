@@ -249,7 +249,8 @@ def test_a_leaf_that_can_change_is_read_again():
 def test_layers_that_share_a_trace_still_do():
     layer = jax.checkpoint(lambda w, x: jnp.tanh(x @ w))
     cast = everywhere(lambda ws, x: functools.reduce(lambda x, w: layer(w, x), ws, x))
-    found = equations(jax.make_jaxpr(cast)([W, W, W], X))
+    x = normal(6, 32)  # Under a mesh, X is on none, and has another type than later layers' inputs.
+    found = equations(jax.make_jaxpr(cast)([W, W, W], x))
     assert len({id(eqn) for eqn in found if eqn.primitive.name == "jaxmma_recipe_dot"}) == 1
     assert [row.weight for row in cast.explain([W, W, W], X).rows] == ["0", "1", "2"]
 

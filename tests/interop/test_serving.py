@@ -208,9 +208,10 @@ def test_a_quantized_leaf_outside_the_weights():
     out, returned = cast(X, head=q)
     assert_same((out, returned), (X @ decoded(q), q))
     assert cast.explain(X, head=q).rows[-1][::3] == ("head", "float32 x mxfp4")
-    with pytest.raises(TypeError) as caught:
-        everywhere(lambda x: jnp.einsum("tk,kn", x, q))(X)
-    assert "among its arguments" in caught.value.__notes__[0]
+    for closure in (lambda x: jnp.einsum("tk,kn", x, q), lambda x: x @ q.astype(x.dtype)):
+        with pytest.raises((TypeError, AttributeError)) as caught:
+            everywhere(closure)(X)
+        assert "among its arguments. Pass it" in caught.value.__notes__[0]
 
 
 def test_formats_by_path_and_the_default_filter():

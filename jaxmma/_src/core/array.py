@@ -146,7 +146,8 @@ class QuantizedArray(checks.Packed):
         """The array with its last two axes swapped. No data moves."""
         if self.ndim < 2:
             raise ValueError(f"mT needs two axes or more, got shape {self.shape}")
-        return assemble(self._format, -3 - self._axis, self._padding, *stored_leaves(self))
+        stored_leaves(self)  # It raises if they do not fit each other.
+        return swapped(self)
 
     @property
     def T(self) -> QuantizedArray:
@@ -237,14 +238,15 @@ class QuantizedArray(checks.Packed):
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
         # Orbax stores the keys and no static field, so the keys spell the static fields out.
         leaves, static = self.tree_flatten()
-        suffix = f"{self._format}_axis{self._axis}_pad{self._padding}"
-        keys = (jax.tree_util.DictKey(f"{name}_{suffix}") for name in _LEAF_NAMES)
+        keys = _leaf_keys(self._format.name, self._axis, self._padding)
         return list(zip(keys, leaves, strict=False)), static
 
     @classmethod
     def tree_unflatten(cls, static: tuple[Any, ...], leaves: Any) -> QuantizedArray:
         format, axis, padding, *rest = static
         q = assemble(format, axis, padding, *leaves)
+        if not rest and not isinstance(static, shard_guard.Static):
+            return q
         if shard_guard.maps_swapped_rows(static, q._data):
             raise ValueError(
                 f"vmap maps a matrix axis of a {format} array blocked along axis -2, whose leaves "
@@ -271,6 +273,12 @@ class QuantizedArray(checks.Packed):
         self._data, self._scales, self._tensor_scale = (state[name] for name in _LEAF_NAMES)
 
 
+@functools.lru_cache(256)
+def _leaf_keys(format: str, axis: int, padding: int) -> tuple[Any, ...]:
+    suffix = f"{format}_axis{axis}_pad{padding}"
+    return tuple(jax.tree_util.DictKey(f"{name}_{suffix}") for name in _LEAF_NAMES)
+
+
 def assemble(
     format: Format, axis: int, padding: int, data: Any, scales: Any, tensor_scale: Any = None
 ) -> QuantizedArray:
@@ -279,6 +287,11 @@ def assemble(
     q._format, q._axis, q._padding, q._origin = format, axis, padding, None
     q._data, q._scales, q._tensor_scale = data, scales, tensor_scale
     return q
+
+
+def swapped(q: QuantizedArray) -> QuantizedArray:
+    """`q.mT`, unchecked."""
+    return assemble(q._format, -3 - q._axis, q._padding, q._data, q._scales, q._tensor_scale)
 
 
 def stored_shape(q: QuantizedArray) -> tuple[int, ...]:

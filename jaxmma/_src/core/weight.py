@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -199,11 +200,7 @@ class QuantizedWeight(checks.Packed):
         return (self._array,), self._layout
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, QuantizedArray]], WeightLayout]:
-        # Orbax stores the keys and no static field, so the key spells the static fields out.
-        layout = self._layout
-        k, n = ("x".join(map(str, sizes)) for sizes in (layout.inner_k, layout.inner_n))
-        key = f"array_{layout.dtype}_{layout.axes}_k{k}_n{n}_hadamard{layout.hadamard}"
-        return [(jax.tree_util.DictKey(key), self._array)], layout
+        return [(_key(self._layout), self._array)], self._layout
 
     @classmethod
     def tree_unflatten(cls, layout: WeightLayout, children: Sequence[Any]) -> QuantizedWeight:
@@ -214,6 +211,14 @@ class QuantizedWeight(checks.Packed):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._array, self._layout = state["array"], WeightLayout.from_state(state)
+
+
+@functools.lru_cache(256)
+def _key(layout: WeightLayout) -> Any:
+    """Orbax stores the keys and no static field, so the key spells the static fields out."""
+    k, n = ("x".join(map(str, sizes)) for sizes in (layout.inner_k, layout.inner_n))
+    name = f"array_{layout.dtype}_{layout.axes}_k{k}_n{n}_hadamard{layout.hadamard}"
+    return jax.tree_util.DictKey(name)
 
 
 def assemble_weight(array: QuantizedArray, layout: WeightLayout) -> QuantizedWeight:

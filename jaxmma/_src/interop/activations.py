@@ -1,7 +1,7 @@
 """Finds the activations that kernels fuse among a jaxpr's equations, by their formulas."""
 
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -32,7 +32,7 @@ def applied_to(var: Var, graph: Graph) -> Activation | None:
     """The activation of a value, if nothing else reads that value or any step on the way."""
     formulas: dict[Var, Formula] = {var: _INPUT}
     steps: dict[Var, dict[int, JaxprEqn]] = {var: {}}
-    found, reached = None, [var]
+    reached = [var]
     for source in reached:
         for eqn in graph.readers[source]:
             if eqn is None or len(eqn.outvars) != 1 or (result := eqn.outvars[0]) in formulas:
@@ -43,17 +43,20 @@ def applied_to(var: Var, graph: Graph) -> Activation | None:
             own = {key: step for each in earlier for key, step in each.items()} | {id(eqn): eqn}
             formulas[result], steps[result] = formula, own
             reached.append(result)
-            if name := _known(jaxprs.type_of(var).dtype).get(formula):
-                inner = (var, *(step.outvars[0] for step in own.values() if step is not eqn))
-                if all(id(reader) in own for each in inner for reader in graph.readers[each]):
-                    found = Activation(name, tuple(own.values()), result)
-    return found
+    dtype = jaxprs.type_of(var).dtype
+    for result in reversed(reached[1:]):
+        own = steps[result]
+        inner = (var, *(step.outvars[0] for step in own.values() if step.outvars[0] is not result))
+        if all(id(reader) in own for each in inner for reader in graph.readers[each]):
+            for name, function in _SPELLINGS:
+                if _of_function(function, dtype) == formulas[result]:
+                    return Activation(name, tuple(own.values()), result)
+    return None
 
 
 @functools.cache
-def _known(dtype: np.dtype[Any]) -> dict[Formula, str]:
-    scalar = jax.ShapeDtypeStruct((), dtype)
-    return {_of_jaxpr(jax.make_jaxpr(fn)(scalar), [_INPUT]): name for name, fn in _SPELLINGS}
+def _of_function(function: Callable[[jax.Array], jax.Array], dtype: np.dtype[Any]) -> Formula:
+    return _of_jaxpr(jax.make_jaxpr(function)(jax.ShapeDtypeStruct((), dtype)), [_INPUT])
 
 
 def _of_atom(atom: Atom, formulas: dict[Var, Formula]) -> Formula:

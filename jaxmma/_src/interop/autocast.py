@@ -12,7 +12,8 @@ from jaxmma._src.core.recipe import Recipe
 from jaxmma._src.interop import tracing
 from jaxmma._src.interop.explanation import Explanation, nothing_selected
 from jaxmma._src.interop.rewrite import Rewrite
-from jaxmma._src.interop.tracing import Analysis, Skeleton
+from jaxmma._src.interop.tracing import Analysis, Arguments, Skeleton, is_quantized
+from jaxmma._src.interop.uses import Use
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
@@ -34,8 +35,8 @@ class Autocast(Generic[_Parameters, _Result]):
 
         def traced(arrays: list[jax.Array], skeleton: Skeleton) -> tuple[list[jax.Array], Skeleton]:
             arguments = skeleton.join(arrays)
-            *results, analysis = tracing.run(fn, arguments, numbers, self._select, Rewrite(recipe))
-            self._require_work(analysis)
+            *results, uses = tracing.run(fn, arguments, numbers, self._select, Rewrite(recipe))
+            self._require_work(arguments, uses)
             return Skeleton.split(results)
 
         traced.__name__ = traced.__qualname__ = getattr(fn, "__name__", type(fn).__name__)
@@ -69,15 +70,16 @@ class Autocast(Generic[_Parameters, _Result]):
                 "positional arguments; expected the parameters to be passed by position"
             )
 
-    def _require_work(self, analysis: Analysis) -> None:
-        if self._recipe is None and not any(leaf.format for leaf in analysis.leaves):
+    def _require_work(self, arguments: Arguments, uses: Sequence[Use]) -> None:
+        leaves = jax.tree.leaves(arguments, is_quantized)
+        if self._recipe is None and not any(map(is_quantized, leaves)):
             raise ValueError(
                 "recipe is None and no argument holds a quantized leaf, so autocast has nothing to "
                 "do; expected a recipe, or parameters from jaxmma.quantize_weights"
             )
         chooses = self._recipe is not None or self._filter is not None
-        if chooses and not any(use.selected for use in analysis.uses):
-            raise nothing_selected(analysis, self._filter)
+        if chooses and not any(use.selected for use in uses):
+            raise nothing_selected(Analysis.of(arguments, self._numbers, uses), self._filter)
 
 
 def autocast(

@@ -62,13 +62,16 @@ def forwarded(eqn: JaxprEqn) -> list[int | None]:
 def returned_arguments(closed: Any) -> list[int | None]:
     """As `forwarded`, for a whole jaxpr."""
     jaxpr, _ = opened(closed)
+    sources = list(map(id, jaxpr.outvars))
+    pending = set(sources)
+    for eqn in reversed(jaxpr.eqns):
+        if eqn.primitive.multiple_results and not pending.isdisjoint(map(id, eqn.outvars)):
+            pairs = zip(eqn.outvars, forwarded(eqn), strict=True)
+            earlier = {id(var): id(eqn.invars[i]) for var, i in pairs if i is not None}
+            sources = [earlier.get(source, source) for source in sources]
+            pending = set(sources)
     numbers = {id(var): number for number, var in enumerate(jaxpr.invars)}
-    for eqn in jaxpr.eqns:
-        if eqn.primitive.multiple_results:
-            for var, source in zip(eqn.outvars, forwarded(eqn), strict=True):
-                if source is not None and id(eqn.invars[source]) in numbers:
-                    numbers[id(var)] = numbers[id(eqn.invars[source])]
-    return [numbers.get(id(atom)) for atom in jaxpr.outvars]
+    return list(map(numbers.get, sources))
 
 
 def carry_of(scan: JaxprEqn) -> tuple[int, int]:

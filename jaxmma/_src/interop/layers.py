@@ -13,13 +13,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax
 from jax.extend.core import JaxprEqn, Var
 
-from jaxmma._src.core.array import QuantizedArray
+from jaxmma._src.core.array import QuantizedArray, swapped
 from jaxmma._src.core.weight import WeightLayout, assemble_weight
 from jaxmma._src.interop import activations, jaxprs, products, views
-from jaxmma._src.interop.products import Product
+from jaxmma._src.interop.products import Product, Site
 from jaxmma._src.interop.uses import Use
 from jaxmma._src.interop.views import Axis, View
 from jaxmma._src.interop.weights import Weight
+from jaxmma._src.mesh.layout import names_in
 from jaxmma._src.ops.arguments import promoted
 from jaxmma._src.ops.layers import linear, mlp
 
@@ -67,9 +68,8 @@ class _Projection:
         x, result = jaxprs.type_of(site.input), jaxprs.type_of(eqn.outvars[0])
         if isinstance(rhs, QuantizedArray):
             fits = rhs.ndim == 2 and product.contracted == (1,) and x.dtype == result.dtype
-        else:  # Flattening an axis that an Explicit mesh splits could gather the weight.
-            fits = rhs.ndim == 2 or not result.sharding.mesh.explicit_axes
-            fits = fits and promoted([x, rhs]) == result.dtype
+        else:
+            fits = promoted([x, rhs]) == result.dtype and _flattens_in_place(site)
         tokens, n = product.computed[: len(site.x.free)], product.computed[len(site.x.free) :]
         k = [input.target[axis] for axis in input.contracted]
         own = _Projection(
@@ -102,7 +102,7 @@ class _Projection:
 
     @property
     def out_sharding(self) -> Any:
-        return self.product.out_sharding()
+        return self.product.out_sharding((*self.tokens, self.n))
 
     def absorb(self, *eqns: JaxprEqn) -> None:
         self.eqns.extend(eqns)
@@ -116,9 +116,33 @@ class _Projection:
         if not isinstance(rhs, QuantizedArray):
             return views.rearranged(rhs, products.plain_view(rhs), (self.k, self.n))
         if not hadamard:
-            return rhs.mT
+            return swapped(rhs)
         dtype = jaxprs.type_of(self.result).dtype
-        return assemble_weight(rhs.mT, WeightLayout.of(rhs.shape[::-1], dtype, [0], (), hadamard))
+        return assemble_weight(
+            swapped(rhs), WeightLayout.of(rhs.shape[::-1], dtype, [0], (), hadamard)
+        )
+
+
+def _flattens_in_place(site: Site) -> bool:
+    """Whether a float weight's K and N can each become one axis, without data changing device.
+
+    An Explicit mesh may then split only the first axis of each, such as that of the heads.
+    """
+    eqn, start = site.eqn, len(site.x.free) if site.side else 0
+    runs = (
+        (site.input, site.x.contracted),
+        (eqn.invars[site.side], site.w.contracted),
+        (eqn.invars[site.side], site.w.free),
+        (eqn.outvars[0], range(start, start + len(site.w.free))),
+    )
+    for atom, axes in runs:
+        sharding = jaxprs.type_of(atom).sharding
+        for axis in axes[1:]:
+            if any(
+                sharding.mesh.shape[name] > 1 for name in names_in(sharding.spec.partitions[axis])
+            ):
+                return False
+    return True
 
 
 def run(frame: Frame, x: jax.Array, group: Sequence[Member]) -> None:
@@ -279,7 +303,7 @@ def _finish(
     """Records a projection. One whose result is None ends in the hidden layer."""
     parts = {"bias": own.bias, activation: activation, "residual": own.residual}
     note = ", ".join([layer, *(str(name) for name, part in parts.items() if part is not None)])
-    frame.record(dataclasses.replace(own.use, layer=note), own.product)
+    frame.record(own.use._replace(layer=note), own.product)
     frame.skip(own.eqns)
     if result is not None:
         result = views.rearranged(result, (*own.tokens, own.n), own.axes)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from jaxmma._src.core.array import QuantizedArray
+from jaxmma._src.core.array import QuantizedArray, swapped
 from jaxmma._src.core.hadamard import rotate
 from jaxmma._src.core.recipe import Recipe
 from jaxmma._src.interop import jaxprs, views
@@ -64,7 +65,7 @@ class Site:
     def input(self) -> jaxprs.Atom:
         return self.eqn.invars[1 - self.side]
 
-    @property
+    @functools.cached_property
     def shape(self) -> tuple[int, int, int]:
         """M, K and N."""
         x, w = (jaxprs.type_of(atom).shape for atom in (self.input, self.eqn.invars[self.side]))
@@ -155,7 +156,7 @@ class Product:
             if weight.storage is None:
                 rhs = rhs.transpose(order)
             elif order != (0, 1, 2):
-                rhs = rhs.mT
+                rhs = swapped(rhs)
 
         columns = _pick(view, site.w.free)
         sides = (*tokens, *columns) if site.side else (*columns, *tokens)
@@ -188,16 +189,19 @@ class Product:
         if self.site.is_ragged:
             return options
         numbers = (self.input.contracted, self.contracted), (self.input.batch, self.batch)
-        return options | {"dimension_numbers": numbers, "out_sharding": self.out_sharding()}
+        return options | {
+            "dimension_numbers": numbers,
+            "out_sharding": self.out_sharding(self.computed),
+        }
 
-    def out_sharding(self) -> jax.NamedSharding | None:
-        """That of a dense product's `computed` result, if the equation names one."""
+    def out_sharding(self, axes: View) -> jax.NamedSharding | None:
+        """That of a dense product's result when it has these axes, if the equation names one."""
         eqn = self.site.eqn
         sharding: jax.NamedSharding = jaxprs.type_of(eqn.outvars[0]).sharding
         mesh = sharding.mesh
         if eqn.params["out_sharding"] is None or not mesh.explicit_axes or mesh.auto_axes:
             return None
-        entries = views.carried(jax.P(*sharding.spec.partitions), self.wanted, self.computed)
+        entries = views.carried(jax.P(*sharding.spec.partitions), self.wanted, axes)
         return sharding.update(spec=sharding.spec.update(partitions=entries))
 
 

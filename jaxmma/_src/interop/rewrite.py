@@ -106,16 +106,18 @@ class Frame:
             inner = Frame(rewrite, jaxpr, operands)
             return inner.run(), _Uses(tuple(inner.uses))
 
+        def flat(arrays: list[jax.Array]) -> Any:
+            return transform(function, *options)(*jax.tree.unflatten(structure, arrays))
+
         leaves = dict.fromkeys(value.leaf for value in operands if isinstance(value, Weight))
         outer = {} if rewrite.observe else dict(enumerate(leaves))
         inner = {leaf: number for number, leaf in outer.items()}
-        operands = _renumbered(operands, inner)
-        arrays, structure = jax.tree.flatten(operands)
+        arrays, structure = jax.tree.flatten(_renumbered(operands, inner))
         key = jaxpr, transform, options, structure, *map(jax.typeof, arrays), eqn.ctx
-        if key not in rewrite._calls:
-            traced = jax.jit(lambda *args: transform(function, *options)(*args)).trace(*operands)
-            rewrite._calls[key] = jaxpr_as_fun(traced.jaxpr), traced.out_tree
-        run, out_tree = rewrite._calls[key]
+        if (known := rewrite._calls.get(key)) is None:
+            traced = jax.jit(flat).trace(arrays)
+            known = rewrite._calls[key] = jaxpr_as_fun(traced.jaxpr), traced.out_tree
+        run, out_tree = known
         results, found = out_tree.unflatten(run(*arrays))
         self._adopt(found.uses, jaxprs.opened(jaxpr)[0], eqn.invars, outer)
         return _renumbered(results, outer)
@@ -144,7 +146,7 @@ class Frame:
 
     def record(self, use: Use, product: Product) -> None:
         if self.rewrite.explaining:
-            use = dataclasses.replace(use, kernel=products.kernel_of(product))
+            use = use._replace(kernel=products.kernel_of(product))
         self.uses.append(use)
 
     def define(self, var: Var, value: Value) -> None:
@@ -164,7 +166,7 @@ class Frame:
             if use.input in passed:
                 input = self.graph.origin(passed[use.input])[0]
             leaf = leaves.get(use.leaf, use.leaf)
-            self.uses.append(dataclasses.replace(use, leaf=leaf, input=input))
+            self.uses.append(use._replace(leaf=leaf, input=input))
 
     def _read(self, atom: Atom) -> Value:
         value: Value = atom.val if isinstance(atom, Literal) else self._values[atom]
@@ -281,7 +283,7 @@ class Frame:
 
 def _renumbered(values: Sequence[Value], numbers: dict[int, int]) -> list[Value]:
     return [
-        value.replace(leaf=numbers[value.leaf]) if numbers and isinstance(value, Weight) else value
+        value.numbered(numbers[value.leaf]) if numbers and isinstance(value, Weight) else value
         for value in values
     ]
 

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmma._src.core.array import QuantizedArray
+from jaxmma._src.core.checks import Packed
 from jaxmma._src.core.filters import Selector
 from jaxmma._src.interop import jaxprs, weights
 from jaxmma._src.interop.control_flow import Value
@@ -28,9 +29,9 @@ def is_quantized(leaf: object) -> bool:
 
 
 def _is_array(leaf: object) -> bool:
-    if isinstance(leaf, (np.ndarray, np.generic)):
-        return leaf.dtype.kind not in "OSUMm"
-    return isinstance(leaf, (jax.Array, jax.Ref, jax.ShapeDtypeStruct, Quantized))
+    if isinstance(leaf, (Packed, jax.core.Tracer, jax.ShapeDtypeStruct, jax.Array, jax.Ref)):
+        return True
+    return isinstance(leaf, (np.ndarray, np.generic)) and leaf.dtype.kind not in "OSUMm"
 
 
 @jax.tree_util.register_static
@@ -81,22 +82,31 @@ class Analysis:
     leaves: Sequence[Leaf]
     uses: Sequence[Use]
 
+    @staticmethod
+    def of(arguments: Arguments, numbers: Collection[int], uses: Sequence[Use]) -> Analysis:
+        leaves = []
+        for path, _, leaf in named_leaves(arguments, numbers):
+            stored = getattr(leaf, "array", leaf).format.name if is_quantized(leaf) else None
+            leaves.append(Leaf(path, tuple(leaf.shape), stored))
+        return Analysis(leaves, uses)
+
 
 def variables(tree: Any) -> list[Any]:
     """The Flax NNX variables in a tree. A function may change them in place."""
     if (nnx := sys.modules.get("flax.nnx")) is None:
         return []
-    leaves = jax.tree.leaves(tree, lambda node: isinstance(node, nnx.Variable))
+    leaves = jax.tree.leaves(tree, lambda node: isinstance(node, (Packed, nnx.Variable)))
     return [leaf for leaf in leaves if isinstance(leaf, nnx.Variable)]
 
 
-def _state(arguments: Arguments) -> dict[int, Any]:
-    """The values of the variables that are not parameters, such as random counts and caches."""
-    return {
-        number: variable.get_raw_value()
+def _state(arguments: Arguments) -> list[int]:
+    """The numbers of the variables that may change, such as random counts and caches."""
+    return [
+        number
         for number, variable in enumerate(variables(arguments))
         if not isinstance(variable, sys.modules["flax.nnx"].Param)
-    }
+        and not is_quantized(variable.get_raw_value())
+    ]
 
 
 def named_leaves(arguments: Arguments, numbers: Collection[int]) -> list[tuple[str, bool, Any]]:
@@ -123,22 +133,55 @@ def _decoded(leaf: Quantized) -> jax.Array:
     return weights.decoded(Weight.of(leaf, 0, None))
 
 
-def _stand_ins(leaves: Sequence[Any]) -> list[Any]:
+def _stand_in(leaf: Quantized) -> jax.core.ShapedArray:
     """What `fn` sees. A bare array has a weak type, so that it widens nothing that it meets."""
-    known: dict[Hashable, jax.ShapeDtypeStruct] = {}
+    if explicit.mesh_of(leaf).empty:
+        type = jax.core.ShapedArray(leaf.shape, jax.dtypes.canonicalize_dtype(leaf.dtype))
+    else:  # Only decoding tells how the values are laid out, and it is slow to trace.
+        type = _decoded.trace(leaf).jaxpr.out_avals[0]
+    result: jax.core.ShapedArray = type.update(weak_type=isinstance(leaf, QuantizedArray))
+    return result
 
-    def floats(leaf: Quantized) -> jax.ShapeDtypeStruct:
-        stored, structure = jax.tree.flatten(leaf)
-        key = structure, *map(jax.typeof, stored)
-        if key not in known:
-            if explicit.mesh_of(stored).empty:
-                type = jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)
-            else:  # Only decoding tells how the values are laid out, and it is slow to trace.
-                type = _decoded.eval_shape(leaf)
-            known[key] = type.update(weak_type=isinstance(leaf, QuantizedArray))
-        return known[key]
 
-    return [floats(leaf) if is_quantized(leaf) else leaf for leaf in leaves]
+def _operands(
+    arguments: Arguments, numbers: Collection[int], select: Selector | None
+) -> tuple[list[Any], list[Value]]:
+    """For each array, what `fn` sees and what the rewrite holds.
+
+    Quantized leaves of one type, such as those of a model's layers, are checked and described once.
+    """
+    args, kwargs = arguments
+    found = [
+        (leaf, number in numbers)
+        for number, argument in enumerate((*args, kwargs))
+        for leaf in jax.tree.leaves(argument, is_quantized)
+        if _is_array(leaf)
+    ]
+    paths = [path for path, _, _ in named_leaves(arguments, numbers)] if select else []
+    known: dict[Hashable, tuple[jax.core.ShapedArray, Weight]] = {}
+    seen: list[Any] = []
+    held: list[Value] = []
+    for number, (leaf, is_parameter) in enumerate(found):
+        is_packed = is_quantized(leaf)
+        if not is_packed and not (is_parameter and _is_float(leaf)):
+            seen.append(leaf)
+            held.append(leaf)
+            continue
+        selected = None if select is None else bool(select(paths[number], leaf))
+        if not is_packed:
+            seen.append(leaf)
+            held.append(Weight.of(leaf, number, selected))
+            continue
+        key = weights.type_of(leaf)
+        if (alike := known.get(key)) is None:
+            alike = known[key] = _stand_in(leaf), Weight.of(leaf, number, selected)
+        seen.append(alike[0])
+        held.append(alike[1].holding(leaf, number, selected))
+    return seen, held
+
+
+def _is_float(leaf: Any) -> bool:
+    return not isinstance(leaf, jax.Ref) and jnp.issubdtype(leaf.dtype, jnp.floating)
 
 
 def run(
@@ -147,7 +190,7 @@ def run(
     numbers: Collection[int],
     select: Selector | None,
     rewrite: Rewrite,
-) -> tuple[Any, dict[int, Any], Analysis]:
+) -> tuple[Any, dict[int, Any], list[Use]]:
     """Calls `fn` with its products rewritten. Call it under `jit`, or another trace.
 
     Args:
@@ -155,17 +198,19 @@ def run(
         wherever it is.
 
     Returns:
-      The result, the new values of the `variables` that it changed, and what was found.
+      The result, the new values of the `variables` that it changed, and the uses of its weights.
     """
     arrays, skeleton = Skeleton.split(arguments, is_quantized)
+    stand_ins, operands = _operands(arguments, numbers, select)
+    state = _state(arguments)
     shapes: list[Skeleton] = []
 
-    def flat(*arrays: jax.Array) -> list[jax.Array]:
+    def flat(arrays: list[jax.Array]) -> list[jax.Array]:
         args, kwargs = own = skeleton.join(arrays)
-        frozen = {i for i, v in enumerate(variables(arguments)) if is_quantized(v.get_raw_value())}
-        held, before = variables(own), _state(own)
+        held = variables(own) if state else []
+        before = {i: held[i].get_raw_value() for i in state}
         result = fn(*args, **kwargs)
-        after = {i: held[i].get_raw_value() for i in before.keys() - frozen}
+        after = {i: held[i].get_raw_value() for i in state}
         changed = {i: value for i, value in after.items() if value is not before[i]}
         results, shape = Skeleton.split((result, changed))
         shapes.append(shape)
@@ -173,25 +218,22 @@ def run(
 
     flat.__name__ = getattr(fn, "__name__", type(fn).__name__)
     try:
-        jaxpr = jax.make_jaxpr(flat)(*_stand_ins(arrays))
-    except TypeError as error:
+        jaxpr = jax.make_jaxpr(flat)(stand_ins)
+    except (TypeError, AttributeError) as error:
         if "Quantized" in str(error):
-            error.add_note("fn sees a quantized leaf as floats only if it is among its arguments.")
+            error.add_note(
+                "fn sees a quantized leaf as floats only if it is among its arguments. Pass it as "
+                "one, in place of closing over it."
+            )
         raise
 
-    leaves: list[Leaf] = []
-    operands: list[Value] = []
-    for number, (path, is_parameter, leaf) in enumerate(named_leaves(arguments, numbers)):
-        is_float = not isinstance(leaf, jax.Ref) and jnp.issubdtype(leaf.dtype, jnp.floating)
-        value = leaf
-        if is_quantized(leaf) or (is_parameter and is_float):
-            value = Weight.of(leaf, number, None if select is None else bool(select(path, leaf)))
-            if rewrite.observe:
-                value = value.replace(corner=jnp.zeros(leaf.ndim, jnp.int32))
-        stored = getattr(leaf, "array", leaf).format.name if is_quantized(leaf) else None
-        leaves.append(Leaf(path, tuple(leaf.shape), stored))
-        operands.append(value)
-
+    if rewrite.observe:
+        operands = [
+            value.replace(corner=jnp.zeros(leaf.ndim, jnp.int32))
+            if isinstance(value, Weight)
+            else value
+            for value, leaf in zip(operands, arrays, strict=True)
+        ]
     frame = Frame(rewrite, jaxpr, operands)
     outputs = zip(frame.run(), frame.jaxpr.outvars, jaxprs.returned_arguments(jaxpr), strict=True)
     results = [
@@ -199,7 +241,7 @@ def run(
         for value, atom, number in outputs
     ]
     result, changed = shapes[0].join(results)
-    return result, changed, Analysis(leaves, frame.uses)
+    return result, changed, frame.uses
 
 
 def analyze(
@@ -214,7 +256,8 @@ def analyze(
     found = []
 
     def trace(arrays: list[jax.Array]) -> None:
-        found.append(run(fn, skeleton.join(arrays), numbers, select, rewrite)[2])
+        own = skeleton.join(arrays)
+        found.append(Analysis.of(own, numbers, run(fn, own, numbers, select, rewrite)[2]))
 
     jax.eval_shape(trace, arrays)
     return found[0]

@@ -1,11 +1,10 @@
 """What the rewrite finds out about a function."""
 
-import dataclasses
 from collections.abc import Hashable
+from typing import NamedTuple
 
 
-@dataclasses.dataclass(frozen=True)
-class Use:
+class Use(NamedTuple):
     """One equation that reads a weight, or a product that reads none.
 
     Attributes:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxmma._src.core.array import QuantizedArray
+from jaxmma._src.core.array import QuantizedArray, stored_leaves, swapped
 from jaxmma._src.core.hadamard import rotate
 from jaxmma._src.core.weight import QuantizedWeight, weight_layout
 from jaxmma._src.interop import views
@@ -68,17 +68,24 @@ class Weight:
     def of(leaf: jax.Array | Quantized, number: int, selected: bool | None) -> Weight:
         view = views.whole(leaf.shape)
         if isinstance(leaf, QuantizedWeight):
-            layout = weight_layout(leaf)
+            layout, array = weight_layout(leaf), leaf.array
             stack, k, rows = layout.groups(len(view))
             storage = Storage(stack, rows, k, layout.hadamard, (leaf.dtype,))
-            return Weight(leaf.array.mT, None, number, selected, view, storage)
-        if not isinstance(leaf, QuantizedArray):
+        elif isinstance(leaf, QuantizedArray):
+            array, blocked = leaf, len(view) + leaf.axis
+            others = tuple(axis for axis in range(len(view)) if axis != blocked)
+            storage = Storage(others[:-1], others[-1:], (blocked,), 0, (leaf.dtype,))
+        else:
             return Weight(leaf, None, number, selected, view, None)
-        blocked = len(view) + leaf.axis
-        others = tuple(axis for axis in range(len(view)) if axis != blocked)
-        storage = Storage(others[:-1], others[-1:], (blocked,), 0, (leaf.dtype,))
-        matrices = leaf[None] if len(view) == 1 else leaf if leaf.axis == -1 else leaf.mT
-        return Weight(matrices, None, number, selected, view, storage)
+        stored_leaves(array)  # It raises if they do not fit each other.
+        return Weight(_matrices(leaf), None, number, selected, view, storage)
+
+    def holding(self, leaf: Quantized, number: int, selected: bool | None) -> Weight:
+        """`of` for a leaf whose `type_of` is that of this weight's, so that it needs no check."""
+        return Weight(_matrices(leaf), None, number, selected, self.view, self.storage)
+
+    def numbered(self, leaf: int) -> Weight:
+        return Weight(self.value, self.corner, leaf, self.selected, self.view, self.storage)
 
     def replace(self, **changes: Any) -> Weight:
         return Weight(**vars(self) | changes)  # It runs for each weight of each layer.
@@ -92,6 +99,21 @@ class Weight:
             step = np.eye(len(corner), dtype=np.int32)[factor.axis] * factor.stride
             corner, index = corner + jnp.int32(index % factor.size) * step, index // factor.size
         return self.replace(corner=corner)
+
+
+def type_of(leaf: Quantized) -> Hashable:
+    """Equal for leaves that differ only in their values."""
+    if isinstance(leaf, QuantizedWeight):
+        return weight_layout(leaf), type_of(leaf.array)
+    stored, static = leaf.tree_flatten()
+    return static, *map(jax.typeof, stored)
+
+
+def _matrices(leaf: Quantized) -> QuantizedArray:
+    array = leaf.array if isinstance(leaf, QuantizedWeight) else leaf
+    if array.axis == -2:
+        return swapped(array)
+    return array[None] if array.tree_flatten()[0][0].ndim == 1 else array
 
 
 @dataclasses.dataclass(frozen=True)

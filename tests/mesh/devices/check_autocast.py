@@ -91,6 +91,44 @@ def test_an_mlp_with_tensor_parallelism(kind):
         assert_same(with_gradients(everywhere(plain), *args), with_gradients(by_hand, *args))
 
 
+@pytest.mark.parametrize("split", ["heads", "features"])
+def test_an_mlp_with_head_axes_on_an_explicit_mesh(split):
+    """It is fused only if flattening those axes moves nothing."""
+    axes = ("model", None) if split == "heads" else (None, "model")
+
+    def model(mm, p, x):
+        up, gate = (mm(x, w, (((1,), (0,)), ((), ()))) for w in p[:2])
+        numbers = ((1, 2), (0, 1)), ((), ())
+        return x + mm(jax.nn.silu(gate + p[3]) * up, p[2], numbers, out_sharding=P("data", None))
+
+    params = normal(64, 4, 64), normal(64, 4, 64, seed=1), normal(4, 64, 64), normal(4, 64)
+    specs = P(None, *axes), P(None, *axes), P(*axes, None), P(*axes)
+    cast = everywhere(functools.partial(model, lax.dot_general))
+    with jax.set_mesh(sharded.mesh("Explicit")):
+        args = jax.device_put((params, normal(128, 64)), (specs, P("data")))
+        fused = [note for note in notes(cast, *args) if note.startswith(("mlp", "linear"))]
+        assert fused == (["mlp, bias, silu", "mlp", "mlp, residual"] if split == "heads" else [])
+        got = Program(functools.partial(with_gradients, cast), *args)
+        assert_same(got.results, with_gradients(functools.partial(model, dot), *args))
+    assert {kind for kind, _ in got.kinds()} == {"all-reduce"}
+
+
+def test_a_projection_onto_heads_keeps_its_out_sharding():
+    def model(mm, p, x):
+        options = {"out_sharding": P("data", "model", None)}
+        return [mm(x, w, (((1,), (0,)), ((), ())), **options) for w in p]
+
+    params = normal(128, 4, 32), normal(128, 2, 32)
+    cast = everywhere(functools.partial(model, lax.dot_general))
+    with jax.set_mesh(sharded.mesh("Explicit")):
+        args = jax.device_put((params, normal(128, 128)), (P("data", "model"), P("data")))
+        assert notes(cast, *args) == ["linear of 2 weights"] * 2
+        got = with_gradients(cast, *args)
+        wanted = with_gradients(functools.partial(model, dot), *args)
+    assert_same(got, wanted)
+    assert jax.tree.map(jax.typeof, got) == jax.tree.map(jax.typeof, wanted)
+
+
 def test_shard_map_of_a_weight_that_is_on_no_mesh():
     q = jax.eval_shape(lambda: jaxmma.quantize(normal(64, 32), "mxfp4"))
 
