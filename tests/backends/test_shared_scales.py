@@ -95,7 +95,7 @@ def drawn(shape, seed, sharing, mixed):
     steps = np.arange(scales.shape[2]) // 4
     for matrix in scales:
         # Stretches of several lengths, at the start, at the end, and after the first 128 steps.
-        for step in {0, 3, 4, 5, 130, steps[-1]} & {*steps} if mixed else ():
+        for step in {0, 3, 4, 5, *range(20, 60), 130, steps[-1]} & {*steps} if mixed else ():
             row, blocks = rng.integers(rows), np.flatnonzero(steps == step)
             matrix[row, blocks if mixed == "rows" else rng.choice(blocks)] += 5
     encoded = oracle.Encoded(

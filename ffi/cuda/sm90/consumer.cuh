@@ -240,25 +240,25 @@ class Consumer {
     for (int step = steps.first; step < end;) {
       next_scales_ = scales_.start(arguments_, origin, {step, end - step});
       const int count = mixed.find(step, end) - step;
-      if (step + count < end) mixed.prefetch(step + count);
+      if (step + count < end) typename Mixed::Reader(mixed, step + count).prefetch(0);
       if (count > 0) accumulate_with_promotion<Element::kE4M3, Element::kE4M3>(total, count);
       step += count;
-      if (step < end) step = accumulate_mixed(total, mixed, step, end, store.lend());
+      if (step < end) step += accumulate_mixed(total, mixed, step, end, store.lend());
     }
   }
 
-  // Returns the first step that is not mixed. Summing by blocks changes the last bits, so a row of
+  // Returns how many steps it took. Summing by blocks changes the last bits, so a row of
   // lhs is not made to by its neighbours: a causal model must stay causal.
   __device__ __forceinline__ int accumulate_mixed(Sums& total, const Mixed& mixed, int step,
                                                   int end, float4* scratch) {
-    uint32_t mixing = mixed.mixing(step);
+    const typename Mixed::Stretch stretch = mixed.stretch(step, end);
+    const typename Mixed::Reader reader(mixed, step);
 #pragma unroll 1
-    do {
-      const typename Mixed::Runs runs = mixed.runs(step);
-      const bool all_by_blocks = __any_sync(kWholeWarp, mixing & kRhsBlocks),
-                 some_by_blocks = __any_sync(kWholeWarp, mixing & (kRhsBlocks | kLhsBlocks));
-      mixing = 0;
-      if (++step < end) mixing = mixed.mixing(step), mixed.prefetch(step);
+    for (int i = 0; i < stretch.count; ++i) {
+      const typename Mixed::Runs runs = reader.read(i);
+      if (i + 1 < stretch.count) reader.prefetch(i + 1);
+      const bool all_by_blocks = stretch.all_by_blocks >> i & 1,
+                 some_by_blocks = stretch.some_by_blocks >> i & 1;
       shared_.full[ring_.stage].wait(ring_.parity);
       if (!all_by_blocks)
         add_blocks<4>(total, runs, 0, scratch, [](uint32_t run) { return !has_mixed_blocks(run); });
@@ -269,8 +269,8 @@ class Consumer {
       }
       release(ring_.stage);
       ring_.advance(Config::kStages);
-    } while (__any_sync(kWholeWarp, mixing));
-    return step;
+    }
+    return stretch.count;
   }
 
   // Adds kCount of the stage's MX blocks under the first one's scales, in the rows that it `takes`.

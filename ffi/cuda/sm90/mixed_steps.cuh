@@ -18,6 +18,64 @@ class MixedSteps {
     uint2 columns[Config::kPanels][2];
   };
 
+  // Reads the runs of the steps from `first` on.
+  class Reader {
+   public:
+    __device__ __forceinline__ Reader(const MixedSteps& steps, int first)
+        : lhs_(steps.lhs().runs_at(steps.origin_.lhs_matrix, first)),
+          lhs_rows_(steps.lhs().rows()),
+          rhs_rows_(steps.rhs(0).rows()),  // A gate has as many as its partner.
+          row_(steps.origin_.row + Config::Sums::row(0, 0)) {
+      const uint32_t lane = threadIdx.x % 32;
+#pragma unroll
+      for (int panel = 0; panel < Config::kPanels; ++panel) {
+        rhs_[panel] = steps.rhs(panel).runs_at(steps.origin_.rhs_matrix, first);
+        // Past the edge, there must still be room for the second pair.
+        columns_[panel] =
+            min(steps.first_column(panel) + lane / 4 * 16 + lane % 4 * 2, rhs_rows_ - 10);
+      }
+    }
+
+    __device__ __forceinline__ Runs read(uint32_t step) const {
+      Runs runs;
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        runs.rows[i] = *row(step, i);
+#pragma unroll
+        for (int panel = 0; panel < Config::kPanels; ++panel)
+          runs.columns[panel][i] = *pair(step, panel, i);
+      }
+      return runs;
+    }
+
+    // Brings those into L1. Neighbouring lanes share their sectors, and so the work.
+    __device__ __forceinline__ void prefetch(uint32_t step) const {
+      ptx::prefetch_l1(row(step, threadIdx.x % 2));
+#pragma unroll
+      for (int panel = 0; panel < Config::kPanels; ++panel)
+        ptx::prefetch_l1(pair(step, panel, threadIdx.x % 2));
+    }
+
+   private:
+    __device__ const uint32_t* row(uint32_t step, uint32_t i) const {
+      return (lhs_ + uint64_t(step) * lhs_rows_) + min(row_ + 8 * i, lhs_rows_ - 1);
+    }
+    __device__ const uint2* pair(uint32_t step, int panel, uint32_t i) const {
+      return reinterpret_cast<const uint2*>((rhs_[panel] + uint64_t(step) * rhs_rows_) +
+                                            columns_[panel] + 8 * i);
+    }
+
+    const uint32_t *lhs_, *rhs_[Config::kPanels];
+    uint32_t lhs_rows_, rhs_rows_, row_, columns_[Config::kPanels];
+  };
+
+  // Up to 32 mixed steps in a row, with a bit for each.
+  struct Stretch {
+    int count;
+    uint32_t all_by_blocks;
+    uint32_t some_by_blocks;  // Some rows of lhs, or all.
+  };
+
   // `origin` is that of the warp, which is `offset` rows below the CTA's.
   __device__ __forceinline__ MixedSteps(const GemmArguments<Config>& arguments,
                                         const PartTile& origin, uint32_t offset)
@@ -38,26 +96,13 @@ class MixedSteps {
     return end;
   }
 
-  // The `Mixing` of one step.
-  __device__ __forceinline__ uint32_t mixing(int step) const { return load_mixing<uint8_t>(step); }
-
-  __device__ __forceinline__ Runs runs(int step) const {
-    Runs runs;
-#pragma unroll
-    for (int i = 0; i < 2; ++i) runs.rows[i] = *row_run(step, Config::Sums::row(0, 2 * i));
-#pragma unroll
-    for (int i = 0; i < 2 * Config::kPanels; ++i) {
-      const uint32_t lane = threadIdx.x % 32, column = lane / 4 * 16 + i % 2 * 8 + lane % 4 * 2;
-      runs.columns[i / 2][i % 2] = *column_runs(step, i / 2, column);
-    }
-    return runs;
-  }
-
-  // Brings those into L1, a sector for each lane.
-  __device__ __forceinline__ void prefetch(int step) const {
-    const uint32_t lane = threadIdx.x % 32;
-    ptx::prefetch_l1(row_run(step, lane % 16));
-    ptx::prefetch_l1(column_runs(step, lane / 16 % Config::kPanels, lane % 16 * 8));
+  __device__ __forceinline__ Stretch stretch(int first, int end) const {
+    const int step = first + threadIdx.x % 32;
+    const uint32_t loaded = load_mixing<uint8_t>(min(step, end - 1)),
+                   mixing = step < end ? loaded : 0;
+    return {__clz(__brev(__ballot_sync(kWholeWarp, mixing == 0))),
+            __ballot_sync(kWholeWarp, mixing & kRhsBlocks),
+            __ballot_sync(kWholeWarp, mixing & (kRhsBlocks | kLhsBlocks))};
   }
 
   __device__ __forceinline__ static float scale(uint32_t run, int block) {
@@ -74,15 +119,6 @@ class MixedSteps {
   }
   __device__ uint32_t first_column(int panel) const {
     return origin_.column + (arguments_.gated() ? 0 : panel * Config::kPanel);
-  }
-
-  __device__ const uint32_t* row_run(int step, uint32_t row) const {
-    return lhs().runs_at(origin_.lhs_matrix, step) + min(origin_.row + row, lhs().rows() - 1);
-  }
-  __device__ const uint2* column_runs(int step, int panel, uint32_t column) const {
-    const uint32_t* runs = rhs(panel).runs_at(origin_.rhs_matrix, step);
-    return reinterpret_cast<const uint2*>(runs +
-                                          min(first_column(panel) + column, rhs(panel).rows() - 2));
   }
 
   // Over all the bands that the CTA's tile touches, so that its warps agree.
