@@ -97,7 +97,7 @@ def test_a_scan_of_gradients_can_quantize_its_weights_once(way):
     with jax.set_mesh(gpu_compiler.mesh("Explicit", (8, 1))):
         args = placed((bfloat16(4096, 2048), bfloat16(3, 8 * 1024, 4096)), (P(), P(None, "data")))
         program = Compiled(gradient, *args)
-    quantized_w = r'= \(u8\[1,2048,4096\].*target="jaxmma_quantize'
+    quantized_w = r'u8\[1,2048,4096\].* custom-call\(.*target="jaxmma_quantize'
     assert [len(re.findall(quantized_w, part)) for part in program.text.split("\nENTRY ")] == [0, 1]
     assert (" while(" in program.text) == (way == "vjp")
     assert [each.kind for each in collectives(program.text) if each.size > 64] == ["all-reduce"]

@@ -19,7 +19,7 @@ from jaxmma._src.backends.xla.epilogue import apply_epilogue
 from jaxmma._src.core.epilogue import Epilogue
 from jaxmma._src.core.formats import has_tensor_scale
 from jaxmma._src.core.groups import Groups
-from jaxmma._src.core.operand import Operand
+from jaxmma._src.core.operand import Operand, Sharing
 from jaxmma._src.core.product import Pending, Product, Side, Tolerance
 from jaxmma._src.mesh.layout import Layout, Split, names, shards, unused
 from jaxmma._src.mesh.partition import Factor, Factors, Partition, Splits, whole_blocks
@@ -239,7 +239,8 @@ def _own_experts(run_share: RunShare, split: Split, share: Product) -> list[jax.
 def _is_symmetric(product: Product) -> bool:
     """Whether any kernel would take the two operands of one matrix as well in the other order."""
     is_dense = product.groups is None and product.pending is None
-    encodings = set(map(jax.tree.structure, product.operands))
+    unshared = (dataclasses.replace(x, sharing=Sharing.NONE) for x in product.operands)
+    encodings = set(map(jax.tree.structure, unshared))
     return len(encodings) == 1 and product.shape[0] == 1 and is_dense and product.is_simple
 
 
