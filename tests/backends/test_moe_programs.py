@@ -88,29 +88,55 @@ def test_nothing_scatters(recipe):
 
     layer = Layer.drawn(520, 8, 4, gated=False, biased=True, dtype="bfloat16")
     text = compiled(step, layer, routings(520, 8, 4)["random"]).text
-    assert " sort(" in text and " gather(" in text
+    assert '"jaxmma_sort_choices"' in text and " gather(" in text and " sort(" not in text
     assert " scatter(" not in text and " while(" not in text
     assert not STRIDED_GATHER.search(text)
 
 
-def test_a_plain_weight_gradient_is_written_in_the_weights_order():
-    def gradient(x, w, sizes, dy):
-        return jax.vjp(lambda w: jaxmma.ragged_scaled_dot(x, w, sizes), w)[1](dy)
+@pytest.mark.parametrize("stored_transposed", [False, True])
+def test_plain_experts_and_their_rows_are_read_and_written_in_place(stored_transposed):
+    def step(x, w, sizes, dy):
+        def product(x, w):
+            return jaxmma.ragged_scaled_dot(x, w.mT if stored_transposed else w, sizes)
 
-    shapes = (256, WIDTH), (G, WIDTH, HIDDEN), (256, HIDDEN)
+        out, pull_back = jax.vjp(product, x, w)
+        return out, pull_back(dy)
+
+    experts = (G, HIDDEN, WIDTH) if stored_transposed else (G, WIDTH, HIDDEN)
+    shapes = (256, WIDTH), experts, (256, HIDDEN)
     x, w, dy = (jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in shapes)
-    program = compiled(gradient, x, w, jax.ShapeDtypeStruct((G,), jnp.int32), dy)
-    assert program.custom_calls() == ["sm90_bf16_grouped"]
-    assert program.passes_over(G * EXPERT) == [] and not STRIDED_GATHER.search(program.text)
+    program = compiled(step, x, w, jax.ShapeDtypeStruct((G,), jnp.int32), dy)
+    assert program.custom_calls() == ["sm90_bf16_grouped", *["sm90_bf16_mn_major_grouped"] * 2]
+    assert program.passes_over(256 * HIDDEN) == []
 
 
-def test_training_takes_less_memory_than_in_bfloat16():
-    job = benchmark.Job(*suites.SMALL_EXPERTS, trains=True)
+@pytest.mark.parametrize(
+    ("recipe", "stored_transposed"), [(None, False), (None, True), ("fp8", True)]
+)
+def test_a_layer_copies_no_expert(recipe, stored_transposed):
+    program = serving(256, recipe=recipe, stored_transposed=stored_transposed)
+    assert program.passes_over(G * EXPERT) == []
 
-    def program(row):
-        function, args = benchmark.traced(job, row)
-        return compiled(function, *args)
 
-    own, joined = program(benchmark.TRAINING_ROWS["fp8"]), program(benchmark.BASELINES[1])
+@functools.cache
+def training(row):
+    function, args = benchmark.traced(benchmark.Job(*suites.SMALL_EXPERTS, trains=True), row)
+    return compiled(function, *args)
+
+
+@pytest.mark.parametrize("name", ["fp8", "mxfp8", "no-recipe"])
+def test_training_takes_less_memory_than_in_bfloat16(name):
+    own, joined = training(benchmark.TRAINING_ROWS[name]), training(benchmark.BASELINES[1])
     assert peak_bytes(own.executable) < peak_bytes(joined.executable)
     assert " scatter(" not in own.text
+
+
+@pytest.mark.parametrize("name", ["fp8", "mxfp8"])
+def test_training_writes_no_16_bit_copy_of_the_tokens(name):
+    program, job = training(benchmark.TRAINING_ROWS[name]), benchmark.Job(*suites.SMALL_EXPERTS)
+    assert program.custom_calls().count("quantize_copies") == 2
+    assert not re.search(r'= bf16.*"jaxmma_copy_tokens"', program.text)
+    written = (
+        x for x in program.passes_over(job.rows * job.hidden) if f"{x.name} = " in entry(program)
+    )
+    assert list(written) == []

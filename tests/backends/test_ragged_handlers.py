@@ -24,7 +24,7 @@ def test_products(kernel):
     machine.require_kernel(kernel)
     pairs = [("bfloat16", "nvfp4"), ("mxfp8", "mxfp4"), ("fp8_1x128", "fp8_1x128")]
     pairs.append(("mxfp4", "mxfp4"))  # Half of an NVFP4 tensor scale would be none, which is valid.
-    pairs.append(("fp8_1x128", "fp8_128x128"))
+    pairs += [("fp8_1x128", "fp8_128x128"), ("mxfp8", "mxfp8")]
     problems = (Problem.drawn(kinds, (4, 136, 264, 512)) for kinds in pairs)
     problem = next(problem for problem in problems if kernel in problem.kernels())
     with debug.pin_kernel(kernel):

@@ -188,6 +188,34 @@ def test_a_recipe_rounds_as_the_products_do(on_cpu, recipe, tokens, count, gated
     assert_same(own, plain, EXACT)
 
 
+def _forward_mode(f, layer):
+    return jax.jvp(f, (layer,), (layer,))
+
+
+def _of_the_weights_alone(f, layer):
+    return with_gradients(lambda weights: f(layer._replace(weights=weights)), layer.weights)
+
+
+def _of_a_mapped_checkpoint(f, layer):
+    def mapped(layer):
+        one = jax.checkpoint(lambda weights: f(layer._replace(weights=weights)))
+        return jax.vmap(one)(layer.weights[None])
+
+    return with_gradients(mapped, layer)
+
+
+@pytest.mark.parametrize(
+    "transform", [_forward_mode, _of_the_weights_alone, _of_a_mapped_checkpoint]
+)
+def test_a_recipe_transforms_as_the_products_do(on_cpu, transform):
+    layer, ids = Layer.drawn(20, 3, 2, gated=False), routings(20, 3, 2)["random"]
+    own, plain = (
+        jit(functools.partial(transform, functools.partial(f, ids=ids, recipe="mxfp8")))(layer)
+        for f in (functools.partial(Layer.moe, activation="relu"), written_out)
+    )
+    assert_same(own, plain, EXACT)
+
+
 @pytest.mark.gpu
 @pytest.mark.memcheck
 @pytest.mark.parametrize(("recipe", "tokens"), [("fp8_fast", 300), ("mxfp8", 300), ("fp8", 1)])
@@ -209,10 +237,10 @@ def test_a_recipe_on_the_gpu(recipe, tokens):
 class TestTransformations:
     def test_forward_mode_over_reverse_mode(self):
         def curvature(f, layer, ids):
-            def loss(x):
-                return (f(layer._replace(x=x), ids) ** 2).sum()
+            def loss(layer):
+                return (f(layer, ids) ** 2).sum()
 
-            return jax.jvp(jax.grad(loss), (layer.x,), (layer.x,))
+            return jax.jvp(jax.grad(loss), (layer,), (layer,))
 
         check(Layer.drawn(T, G, 1, gated=False), activation="relu2", transform=curvature)
 

@@ -229,7 +229,8 @@ def test_one_grouped_kernel_runs_and_no_loop(pretend_gpu, gpu, formats, count, m
     pretend_gpu(gpu)
     operands = abstract((m, 4096), formats[0]), abstract((count, 4096, 4096), formats[1], 1)
     lowered = machine.lower_for_cuda(ragged_scaled_dot, *operands, np.ones(count, np.int32))
-    assert machine.handlers(lowered) == [f"{kernel}_grouped"]
+    order = "_mn_major" * (formats[1] is None)
+    assert machine.handlers(lowered) == [f"{kernel}{order}_grouped"]
     assert "while" not in lowered.as_text()
 
 

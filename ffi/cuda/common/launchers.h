@@ -39,6 +39,9 @@ cudaError_t launch_dequantize(const Dequantization& dequantization, cudaStream_t
 // Fills the groups' table, and zeroes the outputs that belong to no M tile.
 cudaError_t launch_tile_table(const Groups& groups, const Matrices& out, cudaStream_t stream);
 
+// The same for groups that divide K with no gaps between them.
+cudaError_t launch_unpadded_table(const Groups& groups, const Matrices& out, cudaStream_t stream);
+
 // Tensor cores truncate as they accumulate. Past this K, even 16-bit sums need promotion.
 constexpr int kLongestUnpromotedK = 16384;
 
@@ -141,6 +144,11 @@ cudaError_t launch_fp8_gemm(const Product& product, const Groups& groups, Tiling
                             cudaStream_t stream, ColumnScales transposed_scales = {});
 cudaError_t launch_bf16_gemm(const Product& product, const Groups& groups, Tiling tiling,
                              bool promote, cudaStream_t stream);
+
+// A grouped product of bfloat16, whose rhs is [matrices, K, row_bytes]. If the groups divide K, so
+// is lhs, and the table is that of `launch_unpadded_table`.
+cudaError_t launch_mn_major_gemm(const Product& product, const Groups& groups, Tiling tiling,
+                                 cudaStream_t stream);
 
 // The operands are e4m3 with no post-scales, and the blocks of rhs are square. The results have
 // 16 bits, in rows of whole vectors. Groups divide the rows.

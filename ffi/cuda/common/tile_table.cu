@@ -4,6 +4,7 @@
 
 #include "cuda/common/floats.cuh"
 #include "cuda/common/launch.cuh"
+#include "cuda/ptx/copy.cuh"
 
 namespace jaxmma {
 namespace {
@@ -58,11 +59,13 @@ __device__ void clear_rows(const Matrices& out, int64_t first, int64_t count) {
 // Every warp adds up all the sizes, so that none waits for another, and writes a share of the rest.
 // The few-token kernel is quicker on half an M tile. Such groups come last, to fill its final wave.
 __global__ void __launch_bounds__(kThreads)
-    tile_table_kernel(const Groups groups, const Matrices out) {
+    tile_table_kernel(const Groups groups, const Matrices out, bool padded) {
   constexpr uint32_t kNoLimit = std::numeric_limits<int>::max();
   const uint32_t warp = grid_thread() / 32, warps = grid_threads() / 32, height = groups.height;
   Allocator rows(groups.rows), places(kNoLimit), m_tiles(groups.capacity), last(groups.capacity);
   grid_dependency_wait();
+  // The loop below would wait for each line of the sizes in turn.
+  if (32 * threadIdx.x < uint32_t(groups.count)) ptx::prefetch_l1(groups.sizes + 32 * threadIdx.x);
   for (uint32_t base = 0; base < uint32_t(groups.count); base += 32) {
     const uint32_t group = base + threadIdx.x % 32;
     const bool exists = group < uint32_t(groups.count);
@@ -71,7 +74,7 @@ __global__ void __launch_bounds__(kThreads)
     MTile span{int(group), first_row, first_row, size};
     uint32_t count = (size + height - 1) / height;
     if (groups.k_grouped) {
-      uint32_t length = aligned_length(size);
+      uint32_t length = padded ? aligned_length(size) : size;
       span = {int(group), 0, places.take(length), size};
       count = size == 0 ? 0 : (out.rows + height - 1) / height;
       for (uint32_t empty = __ballot_sync(kWholeWarp, exists && size == 0); empty != 0;
@@ -94,14 +97,23 @@ __global__ void __launch_bounds__(kThreads)
   if (!groups.k_grouped) clear_rows(out, rows.used(), groups.rows - rows.used());
 }
 
-}  // namespace
-
-cudaError_t launch_tile_table(const Groups& groups, const Matrices& out, cudaStream_t stream) {
+cudaError_t launch_table(const Groups& groups, const Matrices& out, bool padded,
+                         cudaStream_t stream) {
   int sms;
   JAXMMA_TRY(count_sms(&sms));
   const int64_t blocks = ceil_div(out.row_bytes() * out.rows * out.batch, kBytesPerBlock);
   return launch<tile_table_kernel>({std::clamp<int64_t>(blocks, 1, sms), kThreads}, stream, groups,
-                                   out);
+                                   out, padded);
+}
+
+}  // namespace
+
+cudaError_t launch_tile_table(const Groups& groups, const Matrices& out, cudaStream_t stream) {
+  return launch_table(groups, out, true, stream);
+}
+
+cudaError_t launch_unpadded_table(const Groups& groups, const Matrices& out, cudaStream_t stream) {
+  return launch_table(groups, out, false, stream);
 }
 
 }  // namespace jaxmma

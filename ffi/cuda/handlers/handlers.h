@@ -13,6 +13,7 @@ namespace jaxmma {
 using HandlerList = std::vector<std::pair<const char*, XLA_FFI_Handler*>>;
 
 HandlerList quantize_handlers();
+HandlerList routing_handlers();
 HandlerList weight_only_handlers();
 HandlerList sm80_handlers();
 // Each of these is empty unless its kernels are built.

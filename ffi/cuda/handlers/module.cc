@@ -2,6 +2,7 @@
 #include <nanobind/nanobind.h>
 
 #include "common/facts.h"
+#include "cuda/common/routing.h"
 #include "cuda/handlers/handlers.h"
 #include "cuda/handlers/preload.h"
 #include "cuda/sm100/gemm_list.h"
@@ -32,6 +33,7 @@ nb::dict cuda_facts() {
   facts["chunk"] = kChunk;
   facts["dequant_tile"] = kDequantTile;
   facts["group_alignment"] = kGroupAlignment;
+  facts["sorting"] = nb::make_tuple(Sorting::kMostExperts, Sorting::kMostCtas);
   facts["longest_unpromoted_k"] = kLongestUnpromotedK;
   facts["weight_only_block_k"] = kBlockK;
   facts["weight_only_longest_k"] = kLongestWeightOnlyK;
@@ -91,9 +93,9 @@ NB_MODULE(_cuda, module) {
   module.def("handlers", [] {
     nb::dict handlers;
     for (const auto& list :
-         {jaxmma::quantize_handlers(), jaxmma::weight_only_handlers(), jaxmma::sm80_handlers(),
-          jaxmma::sm90_handlers(), jaxmma::stream_handlers(), jaxmma::sm100_handlers(),
-          jaxmma::sm120_handlers()}) {
+         {jaxmma::quantize_handlers(), jaxmma::routing_handlers(), jaxmma::weight_only_handlers(),
+          jaxmma::sm80_handlers(), jaxmma::sm90_handlers(), jaxmma::stream_handlers(),
+          jaxmma::sm100_handlers(), jaxmma::sm120_handlers()}) {
       for (const auto& [name, handler] : list) handlers[name] = jaxmma::stages_of(handler);
     }
     return handlers;

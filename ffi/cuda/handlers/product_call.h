@@ -54,11 +54,22 @@ inline Groups read_groups(Reader& reader, Buffer sizes, Buffer table, GroupsAttr
           entries + 1 + count};
 }
 
-// The arguments of `read_product`, with the group sizes after the operands.
+// Plain bfloat16 that is stored as [batch, K, rows], in lines of whole vectors.
+inline Operand read_mn_major(Reader& reader, const char* name, Operand stored, int rows) {
+  reader.require(stored.encoding.element == Element::kBfloat16 && !stored.scales &&
+                     !stored.post_scale && is_aligned(stored.data, stored.row_bytes),
+                 name, "must be aligned bfloat16 with no scales, to be MN-major");
+  reader.require(stored.row_bytes == 16 * ceil_div(rows, 8), name, "does not fit the result");
+  stored.rows = rows;
+  return stored;
+}
+
+// The arguments of `read_product`, with the group sizes after the operands. `mn_major` is said of
+// rhs. If the groups divide K, it is said of lhs too, and they are not padded.
 inline ProductCall read_grouped_product(Reader& reader, cudaStream_t stream,
                                         ffi::RemainingArgs buffers, Buffer out,
                                         EncodingAttribute lhs, EncodingAttribute rhs, int64_t k,
-                                        Buffer table, GroupsAttribute attribute) {
+                                        Buffer table, GroupsAttribute attribute, bool mn_major) {
   Product product{{}, {}, reader.matrices("out", out), reader.dimension("k", k)};
   const Matrices& shape = product.out;
   reader.require(k > 0 && !shape.empty(), "the product", "is empty");
@@ -69,14 +80,21 @@ inline ProductCall read_grouped_product(Reader& reader, cudaStream_t stream,
   auto buffer = [&](int index) { return *buffers.get<Buffer>(index); };
   const Groups groups = read_groups(reader, buffer(6), table, attribute, shape.rows);
   const int64_t padded = kGroupAlignment * most_m_tiles(groups.count, groups.rows, kGroupAlignment);
-  reader.require(groups.k_grouped ? shape.batch == groups.count && k == padded
-                                  : shape.batch == 1 && shape.rows == groups.rows,
+  reader.require(groups.k_grouped
+                     ? shape.batch == groups.count && k == (mn_major ? groups.rows : padded)
+                     : shape.batch == 1 && shape.rows == groups.rows,
                  "out", "does not fit the groups");
   if (!reader.ok()) return {};
-  product.lhs = reader.operand("lhs", buffer(0), buffer(1), buffer(2), lhs, 1, shape.rows,
-                               product.k, shape.batch);
-  product.rhs = reader.operand("rhs", buffer(3), buffer(4), buffer(5), rhs,
-                               rhs_matrices(shape, groups), shape.columns, product.k, groups.count);
+  auto read = [&](const char* name, int first, EncodingAttribute encoding, bool swapped, int batch,
+                  int rows, int post_scales) {
+    const Operand stored =
+        reader.operand(name, buffer(first), buffer(first + 1), buffer(first + 2), encoding, batch,
+                       swapped ? product.k : rows, swapped ? rows : product.k, post_scales);
+    return swapped ? read_mn_major(reader, name, stored, rows) : stored;
+  };
+  product.lhs = read("lhs", 0, lhs, mn_major && groups.k_grouped, 1, shape.rows, shape.batch);
+  product.rhs =
+      read("rhs", 3, rhs, mn_major, rhs_matrices(shape, groups), shape.columns, groups.count);
   return {stream, product, groups};
 }
 
@@ -93,7 +111,7 @@ struct Dense {
   }
 };
 
-template <auto kBody>
+template <auto kBody, bool kMnMajor = false>
 struct Grouped {
   template <class... Rest>
   ffi::Error operator()(cudaStream_t stream, ffi::RemainingArgs operands, Result out,
@@ -101,9 +119,10 @@ struct Grouped {
                         GroupsAttribute groups, Rest... rest) const {
     Reader reader;
     const ProductCall call =
-        read_grouped_product(reader, stream, operands, *out, lhs, rhs, k, *table, groups);
+        read_grouped_product(reader, stream, operands, *out, lhs, rhs, k, *table, groups, kMnMajor);
     if (!reader.ok()) return reader.error();
-    const cudaError_t status = launch_tile_table(call.groups, call.product.out, stream);
+    const cudaError_t status = (kMnMajor ? launch_unpadded_table : launch_tile_table)(
+        call.groups, call.product.out, stream);
     return status == cudaSuccess ? kBody(call, rest...) : to_error(status);
   }
 };

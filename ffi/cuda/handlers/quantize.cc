@@ -1,5 +1,6 @@
 // The handlers that quantize and dequantize, for sm_80 and later.
 #include "common/conversions.h"
+#include "cuda/handlers/copies_call.h"
 #include "cuda/handlers/layer_call.h"
 
 XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(jaxmma::Hadamard, StructMember<int32_t>("size"),
@@ -33,7 +34,8 @@ ffi::Error quantize(cudaStream_t stream, Buffer x, Buffer given_tensor_scale, Bu
 
 // What the handlers for both axes receive. Index 0 is along the rows, and 1 along the columns.
 struct BothAxesCall {
-  Buffer x, seeds[2];
+  Matrices x;
+  Buffer seeds[2];
   ffi::RemainingRets results;
   size_t first_result;  // From there, they are those of `quantize`, for each axis in turn.
   EncodingAttribute formats[2];
@@ -52,7 +54,7 @@ bool require_results(Reader& reader, ffi::RemainingRets results, size_t count) {
 
 // An axis with empty `data` is not wanted. With groups, K along the columns is their padded rows.
 BothAxes read_both_axes(Reader& reader, const BothAxesCall& call, const Groups& groups) {
-  BothAxes both{reader.matrices("x", call.x), {}, {call.hadamards[0], call.hadamards[1]}};
+  BothAxes both{call.x, {}, {call.hadamards[0], call.hadamards[1]}};
   reader.require(both.input.element != Element::kFloat16, "x", "must be bfloat16 or float32");
   reader.require(!groups || both.input.batch == 1, "x", "must be one matrix");
   for (int axis : {0, 1}) {
@@ -61,6 +63,8 @@ BothAxes read_both_axes(Reader& reader, const BothAxesCall& call, const Groups& 
     const auto [size, divisor, signs] = both.hadamards[axis];
     reader.require((size == 1 || size == 16 || size == 32) && divisor >= 1 && divisor <= size,
                    "a transform", "is unknown");
+    const int32_t sharing = axis == 1 ? call.sharing.columns : call.sharing.rows;
+    reader.require(sharing >= 0 && sharing <= int(Sharing::kTiles), "the sharing", "is unknown");
     const size_t first = call.first_result + axis * kAxisResults;
     auto result = [&](int i) { return **call.results.get<Buffer>(first + i); };
     const QuantizeBuffers buffers{call.seeds[axis], result(0), result(1), result(2), result(3)};
@@ -68,9 +72,7 @@ BothAxes read_both_axes(Reader& reader, const BothAxesCall& call, const Groups& 
     reader.require(!groups || axis == 1 || format.block_rows == 1, "the rows' format",
                    "must have blocks within a row");
     Quantization& q = both.quantizations[axis];
-    q = read_quantizer_input(reader, call.x, format, axis == 1, call.floor_scales);
-    const int32_t sharing = axis == 1 ? call.sharing.columns : call.sharing.rows;
-    reader.require(sharing >= 0 && sharing <= int(Sharing::kTiles), "the sharing", "is unknown");
+    q = read_quantizer_format(reader, call.x, format, axis == 1, call.floor_scales);
     q.sharing = Sharing(sharing);
     const int64_t k = groups && axis == 1 ? int64_t(groups.capacity) * kGroupAlignment
                                           : ceil_div(q.k(), size) * size;
@@ -87,16 +89,22 @@ ffi::Error quantize_both_axes(cudaStream_t stream, Buffer x, Buffer row_seed, Bu
                               Hadamard column_hadamard) {
   Reader reader;
   if (!require_results(reader, results, 2 * kAxisResults)) return reader.error();
-  const BothAxesCall call{x,       {row_seed, column_seed},        results,
-                          0,       {row_format, column_format},    floor_scales,
-                          sharing, {row_hadamard, column_hadamard}};
+  const BothAxesCall call{reader.matrices("x", x),
+                          {row_seed, column_seed},
+                          results,
+                          0,
+                          {row_format, column_format},
+                          floor_scales,
+                          sharing,
+                          {row_hadamard, column_hadamard}};
   const BothAxes both = read_both_axes(reader, call, {});
   return reader.ok() ? to_error(launch_quantize_both_axes(both, {}, stream)) : reader.error();
 }
 
 // The first result is the groups' table.
-Groups read_padded_groups(Reader& reader, Buffer x, Buffer sizes, ffi::RemainingRets results) {
-  const GroupsAttribute padding{reader.matrices("x", x).rows, kGroupAlignment, false};
+Groups read_padded_groups(Reader& reader, const Matrices& x, Buffer sizes,
+                          ffi::RemainingRets results) {
+  const GroupsAttribute padding{x.rows, kGroupAlignment, false};
   const Groups groups = read_groups(reader, sizes, **results.get<Buffer>(0), padding, 0);
   reader.dimension("the padded rows", int64_t(groups.capacity) * kGroupAlignment);
   return groups;
@@ -111,14 +119,36 @@ ffi::Error quantize_groups(cudaStream_t stream, Buffer x, Buffer sizes, Buffer r
                            bool floor_scales, SharingAttribute sharing, Hadamard column_hadamard) {
   Reader reader;
   if (!require_results(reader, results, 1 + 2 * kAxisResults)) return reader.error();
-  const Groups groups = read_padded_groups(reader, x, sizes, results);
-  const BothAxesCall call{x,       {row_seed, column_seed},        results,
+  const Matrices input = reader.matrices("x", x);
+  const Groups groups = read_padded_groups(reader, input, sizes, results);
+  const BothAxesCall call{input,   {row_seed, column_seed},        results,
                           1,       {row_format, column_format},    floor_scales,
                           sharing, {kNoTransform, column_hadamard}};
   const BothAxes both = read_both_axes(reader, call, groups);
   if (!reader.ok()) return reader.error();
   const cudaError_t status = launch_tile_table(groups, {}, stream);
   return to_error(status == cudaSuccess ? launch_quantize_both_axes(both, groups, stream) : status);
+}
+
+// The same for rows that are copies of the tokens x. `no_seed` is empty.
+ffi::Error quantize_copies(cudaStream_t stream, Buffer x, Buffer choices, Buffer factors,
+                           Buffer sizes, Buffer no_seed, ffi::RemainingRets results,
+                           EncodingAttribute row_format, EncodingAttribute column_format,
+                           bool floor_scales, SharingAttribute sharing, int32_t top_k) {
+  Reader reader;
+  const Copies copies = read_copies(reader, x, choices, factors, top_k);
+  if (!require_results(reader, results, 1 + 2 * kAxisResults)) return reader.error();
+  Matrices rows = reader.matrices("x", x);
+  rows.rows = copies.rows;
+  const Groups groups = read_padded_groups(reader, rows, sizes, results);
+  const BothAxesCall call{rows,    {no_seed, no_seed},          results,
+                          1,       {row_format, column_format}, floor_scales,
+                          sharing, {kNoTransform, kNoTransform}};
+  const BothAxes both = read_both_axes(reader, call, groups);
+  if (!reader.ok()) return reader.error();
+  const cudaError_t status = launch_tile_table(groups, {}, stream);
+  return to_error(status == cudaSuccess ? launch_quantize_copies(both, copies, groups, stream)
+                                        : status);
 }
 
 // Quantizes a hidden layer or, with a cotangent, the gradients of its gate and of up. The sizes and
@@ -141,10 +171,10 @@ ffi::Error quantize_hidden(cudaStream_t stream, Buffer gate, Buffer up, Buffer c
   const size_t count = hidden.cotangent ? 2 : 1;
   if (!require_results(reader, results, 1 + count * 2 * kAxisResults)) return reader.error();
   const Groups groups =
-      sizes.element_count() ? read_padded_groups(reader, gate, sizes, results) : Groups{};
+      sizes.element_count() ? read_padded_groups(reader, input, sizes, results) : Groups{};
   BothAxes outputs[2] = {};
   for (size_t i = 0; i < count; ++i) {
-    const BothAxesCall call{gate,
+    const BothAxesCall call{input,
                             {no_seed, no_seed},
                             results,
                             1 + i * 2 * kAxisResults,
@@ -170,6 +200,21 @@ ffi::Error dequantize(cudaStream_t stream, Buffer data, Buffer scales, Buffer po
   return reader.ok() ? to_error(launch_dequantize(dequantization, stream)) : reader.error();
 }
 
+// Five buffers, and the attributes of a quantizer that computes its input.
+auto bind_computing() {
+  return bind_stream()
+      .Arg<Buffer>()
+      .Arg<Buffer>()
+      .Arg<Buffer>()
+      .Arg<Buffer>()
+      .Arg<Buffer>()
+      .RemainingRets()
+      .Attr<EncodingAttribute>("row_format")
+      .Attr<EncodingAttribute>("column_format")
+      .Attr<bool>("floor_scales")
+      .Attr<SharingAttribute>("sharing");
+}
+
 JAXMMA_HANDLER(kQuantize, quantize,
                bind_stream()
                    .Arg<Buffer>()
@@ -182,19 +227,8 @@ JAXMMA_HANDLER(kQuantize, quantize,
                    .Attr<EncodingAttribute>("format")
                    .Attr<bool>("transposed")
                    .Attr<bool>("floor_scales"));
-JAXMMA_HANDLER(kQuantizeHidden, quantize_hidden,
-               bind_stream()
-                   .Arg<Buffer>()
-                   .Arg<Buffer>()
-                   .Arg<Buffer>()
-                   .Arg<Buffer>()
-                   .Arg<Buffer>()
-                   .RemainingRets()
-                   .Attr<EncodingAttribute>("row_format")
-                   .Attr<EncodingAttribute>("column_format")
-                   .Attr<bool>("floor_scales")
-                   .Attr<SharingAttribute>("sharing")
-                   .Attr<int32_t>("activation"));
+JAXMMA_HANDLER(kQuantizeHidden, quantize_hidden, bind_computing().Attr<int32_t>("activation"));
+JAXMMA_HANDLER(kQuantizeCopies, quantize_copies, bind_computing().Attr<int32_t>("top_k"));
 JAXMMA_HANDLER(kQuantizeBothAxes, quantize_both_axes,
                bind_stream()
                    .Arg<Buffer>()
@@ -235,6 +269,7 @@ HandlerList quantize_handlers() {
           {"jaxmma_quantize_both_axes", kQuantizeBothAxes},
           {"jaxmma_quantize_groups", kQuantizeGroups},
           {"jaxmma_quantize_hidden", kQuantizeHidden},
+          {"jaxmma_quantize_copies", kQuantizeCopies},
           {"jaxmma_dequantize", kDequantize}};
 }
 

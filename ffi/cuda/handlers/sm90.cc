@@ -179,6 +179,7 @@ ffi::Error mx_fold(const ProductCall& call, Tiling tiling, Result lhs_folded, Re
   return to_error(fold_and_multiply(fold, tiling, call.stream));
 }
 
+template <bool kMnMajor>
 cudaError_t dequantize_and_multiply(const ProductCall& call, void* const* workspaces, Tiling tiling,
                                     bool promote) {
   const auto& [stream, product, groups] = call;
@@ -197,9 +198,11 @@ cudaError_t dequantize_and_multiply(const ProductCall& call, void* const* worksp
     const MTile* spans = side == 1 && !groups.k_grouped ? groups.spans : nullptr;
     JAXMMA_TRY(launch_dequantize({source, target, false}, stream, spans));
   }
-  return launch_bf16_gemm(wide, groups, tiling, promote, stream);
+  return kMnMajor ? launch_mn_major_gemm(wide, groups, tiling, stream)
+                  : launch_bf16_gemm(wide, groups, tiling, promote, stream);
 }
 
+template <bool kMnMajor>
 ffi::Error bf16_gemm(const ProductCall& call, Tiling tiling, bool promote, Result lhs_decoded,
                      Result rhs_decoded) {
   Reader reader;
@@ -209,6 +212,9 @@ ffi::Error bf16_gemm(const ProductCall& call, Tiling tiling, bool promote, Resul
                      return operand.has_known_blocks() ||
                             (operand.encoding.element == Element::kBfloat16 && !operand.scales);
                    });
+  const bool reads_lhs = is_narrow(product.lhs.encoding.element) || has_aligned_rows(product.lhs);
+  reader.require(!kMnMajor || (reads_lhs && !promote), "an MN-major product",
+                 "needs aligned rows, and cannot be promoted at every step");
   if (!reader.ok()) return reader.error();
   const int length = reader.dimension("k", ceil_div(product.k, kChunk) * kChunk);
   auto workspace = [&](int side, Result buffer) -> void* {
@@ -220,8 +226,9 @@ ffi::Error bf16_gemm(const ProductCall& call, Tiling tiling, bool promote, Resul
     return data;
   };
   void* const workspaces[] = {workspace(0, lhs_decoded), workspace(1, rhs_decoded)};
-  return reader.ok() ? to_error(dequantize_and_multiply(call, workspaces, tiling, promote))
-                     : reader.error();
+  return reader.ok()
+             ? to_error(dequantize_and_multiply<kMnMajor>(call, workspaces, tiling, promote))
+             : reader.error();
 }
 
 template <class Binding>
@@ -250,12 +257,13 @@ JAXMMA_HANDLER(kFp8Layer, Layered<fp8_layer>{}, tiled(bind_layer()));
 JAXMMA_HANDLER(kMxfp8Gemm, Dense<mxfp8_gemm>{}, tiled(bind_product()).Ret<Buffer>());
 JAXMMA_HANDLER(kMxfp8Layer, Layered<mxfp8_layer>{}, tiled(bind_layer()));
 JAXMMA_HANDLER(kMxFold, Dense<mx_fold>{}, folding(bind_product()));
-JAXMMA_HANDLER(kBf16Gemm, Dense<bf16_gemm>{}, widening(bind_product()));
+JAXMMA_HANDLER(kBf16Gemm, Dense<bf16_gemm<false> >{}, widening(bind_product()));
 JAXMMA_HANDLER(kGroupedDequantGemm, Grouped<dequant_gemm>{}, bind_grouped());
 JAXMMA_HANDLER(kGroupedFp8Gemm, Grouped<fp8_gemm>{}, tiled(bind_grouped()).Ret<Buffer>());
 JAXMMA_HANDLER(kGroupedMxfp8Gemm, Grouped<mxfp8_gemm>{}, tiled(bind_grouped()).Ret<Buffer>());
 JAXMMA_HANDLER(kGroupedMxFold, Grouped<mx_fold>{}, folding(bind_grouped()));
-JAXMMA_HANDLER(kGroupedBf16Gemm, Grouped<bf16_gemm>{}, widening(bind_grouped()));
+JAXMMA_HANDLER(kGroupedBf16Gemm, Grouped<bf16_gemm<false> >{}, widening(bind_grouped()));
+JAXMMA_HANDLER(kMnMajorGemm, (Grouped<bf16_gemm<true>, true>{}), widening(bind_grouped()));
 
 }  // namespace
 }  // namespace jaxmma::sm90
@@ -272,7 +280,8 @@ jaxmma::HandlerList jaxmma::sm90_handlers() {
           {"jaxmma_sm90_fp8_grouped", sm90::kGroupedFp8Gemm},
           {"jaxmma_sm90_mxfp8_grouped", sm90::kGroupedMxfp8Gemm},
           {"jaxmma_sm90_mx_fold_grouped", sm90::kGroupedMxFold},
-          {"jaxmma_sm90_bf16_grouped", sm90::kGroupedBf16Gemm}};
+          {"jaxmma_sm90_bf16_grouped", sm90::kGroupedBf16Gemm},
+          {"jaxmma_sm90_bf16_mn_major_grouped", sm90::kMnMajorGemm}};
 }
 
 #endif  // JAXMMA_HAS_SM90A

@@ -15,6 +15,7 @@ struct TensorShape {
   int rows;
   int64_t columns;
   int64_t row_bytes;
+  int64_t matrix_bytes = row_bytes * rows;
 };
 
 // Describes tiles of `tile_rows` x `tile_bytes`, which are swizzled if that is 128. Loads past an
@@ -32,8 +33,7 @@ inline cudaError_t encode_tensor_map(CUtensorMap* map, const void* data, TensorS
   if (!encode) return cudaErrorSymbolNotFound;
   const cuuint64_t sizes[] = {cuuint64_t(shape.columns), cuuint64_t(shape.rows),
                               cuuint64_t(shape.batch)};
-  const cuuint64_t strides[] = {cuuint64_t(shape.row_bytes),
-                                cuuint64_t(shape.row_bytes * shape.rows)};
+  const cuuint64_t strides[] = {cuuint64_t(shape.row_bytes), cuuint64_t(shape.matrix_bytes)};
   const cuuint32_t tile[] = {cuuint32_t(tile_bytes / shape.element_bytes), cuuint32_t(tile_rows),
                              1};
   const cuuint32_t steps[] = {1, 1, 1};

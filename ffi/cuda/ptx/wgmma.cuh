@@ -7,16 +7,22 @@
 
 namespace jaxmma::ptx {
 
-// Describes a 1024-byte aligned tile of 128-byte rows under the 128-byte swizzle.
-//
-//   bits 63-62: swizzle = 1    45-32: stride of 8 rows / 16    13-0: address / 16
-class TileDescriptor {
- public:
-  __device__ explicit TileDescriptor(const void* tile)
-      : start_((shared_address(tile) & 0x3FFFF) / 16) {}
+// The axis that is contiguous in an operand. Only one of 16-bit values may be MN-major.
+enum class Major { kK, kMn };
 
-  __device__ TileDescriptor advanced(uint32_t bytes) const {
-    TileDescriptor result = *this;
+// Describes a 1024-byte aligned tile of 128-byte lines under the 128-byte swizzle. An MN-major tile
+// is a series of squares of 64 x 64 values, in which each line is one place along K.
+//
+//   bits 63-62: swizzle = 1    45-32: stride of 8 lines / 16    29-16: stride of squares / 16
+//         13-0: address / 16
+template <Major kMajor>
+class Descriptor {
+ public:
+  __device__ explicit Descriptor(const void* tile)
+      : start_((shared_address(tile) & 0x3FFFF) / 16 | kSquareBytes / 16 << 16) {}
+
+  __device__ Descriptor advanced(uint32_t bytes) const {
+    Descriptor result = *this;
     result.start_ += bytes / 16;
     return result;
   }
@@ -24,13 +30,20 @@ class TileDescriptor {
   // The descriptor of the i-th 32 bytes of K.
   __device__ uint64_t slice(int i) const {
     uint64_t result;
-    asm("mov.b64 %0, {%1, %2};" : "=l"(result) : "r"(start_ + 2 * i), "n"(1 << 30 | 1024 / 16));
+    asm("mov.b64 %0, {%1, %2};"
+        : "=l"(result)
+        : "r"(start_ + kSliceBytes / 16 * i), "n"(1 << 30 | 1024 / 16));
     return result;
   }
 
  private:
+  static constexpr int kSquareBytes = kMajor == Major::kMn ? 64 * 128 : 0;
+  static constexpr int kSliceBytes = kMajor == Major::kMn ? 16 * 128 : 32;
+
   uint32_t start_;
 };
+
+using TileDescriptor = Descriptor<Major::kK>;
 
 __device__ __forceinline__ void wgmma_fence() {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
@@ -123,10 +136,11 @@ __device__ __forceinline__ void setmaxnreg_dec() {
 // d[64 x N] = a[64 x K] * b[N x K], plus d if `accumulate`, over 32 bytes of K. Operand a is a
 // descriptor or a register fragment. The arguments after N number the operands that follow d.
 #define JAXMMA_DEFINE_WGMMA(N, KEEP, B, A0, A1, A2, A3)                                            \
-  template <Element kA, Element kB>                                                                \
+  template <Element kA, Element kB, Major kMajorA = Major::kK, Major kMajorB = Major::kK>          \
   __device__ __forceinline__ void wgmma(float (&d)[N / 2], uint64_t a, uint64_t b,                 \
                                         bool accumulate) {                                         \
-    JAXMMA_WGMMA_BY_TYPE(N, KEEP, A0 ", " B, ", 0, 0", "l"(a))                                     \
+    JAXMMA_WGMMA_BY_TYPE(N, KEEP, A0 ", " B, ", " A1 ", " A2, "l"(a), "n"(int(kMajorA)),           \
+                         "n"(int(kMajorB)))                                                        \
   }                                                                                                \
   template <Element kA, Element kB>                                                                \
   __device__ __forceinline__ void wgmma(float (&d)[N / 2], uint4 a, uint64_t b, bool accumulate) { \
@@ -151,6 +165,19 @@ __device__ __forceinline__ void wgmma_tile(float (&d)[kCount], const Tile& a, Ti
   wgmma_fence();
 #pragma unroll
   for (int i = 0; i < kSlices; ++i) wgmma<kA, kB>(d, a.slice(i), b.slice(i), accumulate || i > 0);
+  wgmma_commit_group();
+}
+
+// The same for two tiles of bfloat16, of which b is MN-major.
+template <Element kA, Element kB, int kCount, Major kMajorA>
+__device__ __forceinline__ void wgmma_tile(float (&d)[kCount], Descriptor<kMajorA> a,
+                                           Descriptor<Major::kMn> b, bool accumulate) {
+  static_assert(kA == Element::kBfloat16 && kB == Element::kBfloat16);
+  pin(d);
+  wgmma_fence();
+#pragma unroll
+  for (int i = 0; i < 4; ++i)
+    wgmma<kA, kB, kMajorA, Major::kMn>(d, a.slice(i), b.slice(i), accumulate || i > 0);
   wgmma_commit_group();
 }
 

@@ -15,6 +15,8 @@ template <class Config>
 class Consumer {
   using Sums = typename Config::Sums;
   using Scales = StepScales<Config>;
+  using LhsTile = typename Config::Input::LhsTile;
+  using RhsTile = typename Config::Input::RhsTile;
   using PanelSums = float[Config::kPanel / 2];
   using Mixed = MixedSteps<Config>;
   static constexpr bool kMx = Config::kPromotion == Promotion::kMxScales;
@@ -49,9 +51,29 @@ class Consumer {
     return origin;
   }
 
+  // Whether all of the warpgroup's rows lie past the end of their group.
+  __device__ __forceinline__ bool is_idle(const PartTile& origin) const {
+    return Config::kGrouped &&
+           __any_sync(kWholeWarp, origin.row - warp_ % 4 * 16 >= origin.end_row);
+  }
+
+  // The power that it saves raises the clock for the others.
+  __device__ __forceinline__ void pass_over(const PartTile& origin) {
+    int steps = 0;
+    for (int term = 0; term < arguments_.terms(); ++term)
+      steps += Steps<Config>(arguments_.maps[term], origin).count;
+#pragma unroll 1
+    for (; steps > 0; --steps, ring_.advance(Config::kStages)) {
+      shared_.full[ring_.stage].wait(ring_.parity);
+      __syncwarp();
+      release(ring_.stage);
+    }
+  }
+
   __device__ __forceinline__ void make_tile(uint32_t index, TileStore& store) {
     const Product& product = arguments_.layer.parts[0];
     const PartTile origin = locate(index);
+    if (is_idle(origin)) return pass_over(origin);
     const Steps<Config> steps(arguments_.maps[0], origin);
     Sums total{};
     PostScales<Sums> post_scale;
@@ -73,6 +95,7 @@ class Consumer {
   __device__ __forceinline__ void make_layer_tile(uint32_t index, TileStore& store) {
     const Layer& layer = arguments_.layer;
     PartTile origin = locate(index);
+    if (is_idle(origin)) return pass_over(origin);
     prefetch_residual<Sums>(layer, origin);
     Sums total{};
 #pragma unroll 1
@@ -101,7 +124,7 @@ class Consumer {
       accumulate_in_place(total, steps);
     } else if constexpr (Config::kPromotion == Promotion::kSeldom) {
       accumulate_in_stretches(total, steps);
-    } else if constexpr (std::is_same_v<typename Config::Input, Bf16>) {
+    } else if constexpr (Config::Input::kBytes == 2) {
       accumulate_with_promotion<Element::kBfloat16, Element::kBfloat16>(total, steps);
     } else if (lhs_e4m3 && rhs_e4m3) {
       accumulate_with_promotion<kE4M3, kE4M3>(total, steps);
@@ -119,10 +142,10 @@ class Consumer {
     if (threadIdx.x % 32 < arguments_.cluster) shared_.empty[stage].arrive_in_cta(threadIdx.x % 32);
   }
 
-  __device__ ptx::TileDescriptor lhs_tile() const {
+  __device__ LhsTile lhs_tile() const {
     return lhs_.advanced(ring_.stage * kTileRows * kStepBytes);
   }
-  __device__ ptx::TileDescriptor rhs_tile() const {
+  __device__ RhsTile rhs_tile() const {
     return rhs_.advanced(ring_.stage * Config::kWidth * kStepBytes);
   }
 
@@ -178,7 +201,8 @@ class Consumer {
   __device__ __forceinline__ void accumulate_with_promotion(Sums& total, int steps) {
     constexpr bool kReadsStage = Config::kPromotion == Promotion::kColumnScales;
     shared_.full[ring_.stage].wait(ring_.parity);
-    ptx::TileDescriptor lhs = lhs_tile(), rhs = rhs_tile();
+    LhsTile lhs = lhs_tile();
+    RhsTile rhs = rhs_tile();
 #pragma unroll 1
     for (int first = 0; first < steps; first += Scales::kPeriod) {
 #pragma unroll
@@ -316,7 +340,8 @@ class Consumer {
   typename Config::Storage& shared_;
   const int warp_;
   const Worker<Config> worker_;
-  const ptx::TileDescriptor lhs_, rhs_;  // Of the first stage.
+  const LhsTile lhs_;  // Of the first stage.
+  const RhsTile rhs_;
   ptx::RingPosition ring_;
   Scales scales_;
   typename Scales::Step next_scales_;

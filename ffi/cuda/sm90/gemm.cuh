@@ -39,6 +39,13 @@ __global__ void __launch_bounds__(kGemmThreads, 1)
   ptx::cluster_sync();
 }
 
+// Each matrix is the step of K that starts at one of the rows, so the matrices overlap.
+inline cudaError_t describe_rows(CUtensorMap* map, const Operand& operand, int k) {
+  return ptx::encode_tensor_map(map, operand.data,
+                                {2, k, kSquare, operand.rows, operand.row_bytes, operand.row_bytes},
+                                kSquare);
+}
+
 template <class Config>
 cudaError_t describe_part(const Product& product, const Groups& groups, bool transposed,
                           PartMaps& maps) {
@@ -48,8 +55,19 @@ cudaError_t describe_part(const Product& product, const Groups& groups, bool tra
     return ptx::encode_tensor_map(
         map, operand.data, {kBytes, batch, operand.rows, product.k, operand.row_bytes}, box_rows);
   };
-  JAXMMA_TRY(describe(&maps.lhs, product.lhs, lhs_matrices(out, groups), kTileRows));
-  JAXMMA_TRY(describe(&maps.rhs, product.rhs, rhs_matrices(out, groups), Config::kWidth / 2));
+  const Operand& rhs = product.rhs;
+  if constexpr (Config::Input::kMnMajorLhs) {
+    JAXMMA_TRY(describe_rows(&maps.lhs, product.lhs, product.k));
+    JAXMMA_TRY(describe_rows(&maps.rhs, rhs, product.k));
+  } else {
+    JAXMMA_TRY(describe(&maps.lhs, product.lhs, lhs_matrices(out, groups), kTileRows));
+    const int matrices = rhs_matrices(out, groups);
+    JAXMMA_TRY(Config::Input::kMnMajorRhs
+                   ? ptx::encode_tensor_map(&maps.rhs, rhs.data,
+                                            {2, matrices, product.k, rhs.rows, rhs.row_bytes},
+                                            kSquare)
+                   : describe(&maps.rhs, rhs, matrices, Config::kWidth / 2));
+  }
   maps.steps = ceil_div(int64_t(product.k) * kBytes, kStepBytes);
   maps.transposed = transposed;
   if (transposed) {

@@ -3,17 +3,27 @@
 
 #include "cuda/common/accumulators.cuh"
 #include "cuda/ptx/tma.cuh"
+#include "cuda/ptx/wgmma.cuh"
 #include "cuda/sm90/mx_scales.h"
 #include "cuda/sm90/scheduler.cuh"
 
 namespace jaxmma::sm90 {
 
-struct Fp8 {
-  static constexpr int kBytes = 1;
+template <int kElementBytes, ptx::Major kLhs = ptx::Major::kK, ptx::Major kRhs = ptx::Major::kK>
+struct Inputs {
+  static constexpr int kBytes = kElementBytes;
+  static constexpr bool kMnMajorLhs = kLhs == ptx::Major::kMn,
+                        kMnMajorRhs = kRhs == ptx::Major::kMn;
+  using LhsTile = ptx::Descriptor<kLhs>;
+  using RhsTile = ptx::Descriptor<kRhs>;
 };
-struct Bf16 {
-  static constexpr int kBytes = 2;
-};
+
+struct Fp8 : Inputs<1> {};
+struct Bf16 : Inputs<2> {};
+// Rows times experts of [K, N].
+struct Bf16Experts : Inputs<2, ptx::Major::kK, ptx::Major::kMn> {};
+// The weight gradient's [rows, M] and [rows, N], whose groups are not padded.
+struct Bf16Rows : Inputs<2, ptx::Major::kMn, ptx::Major::kMn> {};
 
 // What happens to the tensor cores' sums after each step.
 enum class Promotion {
@@ -33,6 +43,7 @@ using PreparedScales =
 enum class Work { kDense, kGrouped, kLayer, kGroupedLayer };
 
 constexpr int kStepBytes = 128;
+constexpr int kSquare = 64;  // An MN-major operand is loaded in squares, one step long.
 constexpr int kStoreWidth = 64;
 constexpr int kConsumerWarps = kTileRows / 16;
 constexpr int kGemmThreads = 32 * kConsumerWarps + 128;
@@ -117,8 +128,9 @@ struct Steps {
   __device__ __forceinline__ Steps(int first, int count) : first(first), count(count) {}
 
   __device__ __forceinline__ Steps(const PartMaps& maps, const Tile& tile)
-      : first(tile.first_k / kLength),
-        count(Config::kGrouped && !Config::kLayer
+      : first(Config::Input::kMnMajorLhs ? 0 : tile.first_k / kLength),
+        count(Config::Input::kMnMajorLhs ? (tile.terms + kLength - 1) / kLength
+              : Config::kGrouped && !Config::kLayer
                   ? (tile.end_k - tile.first_k + kLength - 1) / kLength
                   : maps.steps) {}
 };

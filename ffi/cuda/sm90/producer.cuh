@@ -5,6 +5,44 @@
 
 namespace jaxmma::sm90 {
 
+// The corner of an MN-major operand's square. With `describe_rows`, a group's last step starts
+// above its matrix. TMA then gives zeros, and after them only the group's own rows.
+template <class Config>
+__device__ __forceinline__ ptx::Corner square_at(const Tile& tile, int step, uint32_t column) {
+  const int k = step * kSquare;
+  if (!Config::Input::kMnMajorLhs) return {tile.rhs_matrix, k, int(column)};
+  return {int(tile.first_k) + k, min(int(tile.terms) - k - kSquare, 0), int(column)};
+}
+
+template <class Config>
+__device__ __forceinline__ void fill_mn_major(const GemmArguments<Config>& arguments,
+                                              typename Config::Storage& shared, uint32_t rank,
+                                              const Tile& tile, int step, int stage) {
+  const PartMaps& maps = arguments.maps[0];
+  ptx::Mbarrier& full = shared.full[stage];
+  full.arrive_expect_tx(Config::kStageBytes);
+  if constexpr (Config::Input::kMnMajorLhs) {
+#pragma unroll
+    for (int row = 0; row < kTileRows; row += kSquare) {
+      ptx::tma_load(shared.lhs[stage] + row * 8, maps.lhs,
+                    square_at<Config>(tile, step, tile.row + row), full);
+    }
+  } else {
+    ptx::tma_load(shared.lhs[stage], maps.lhs, {tile.lhs_matrix, int(tile.row), step * kSquare},
+                  full);
+  }
+#pragma unroll
+  for (int column = 0; column < Config::kWidth; column += kSquare) {
+    uint4* target = shared.rhs[stage] + column * 8;
+    const ptx::Corner corner = square_at<Config>(tile, step, tile.column + column);
+    if (arguments.cluster == 1) {
+      ptx::tma_load(target, maps.rhs, corner, full);
+    } else if (rank == column / (Config::kWidth / 2)) {
+      ptx::tma_load_multicast(target, maps.rhs, corner, full);
+    }
+  }
+}
+
 template <class Config>
 __device__ __forceinline__ void fill(const GemmArguments<Config>& arguments,
                                      typename Config::Storage& shared, uint32_t rank,
@@ -52,7 +90,11 @@ __device__ __forceinline__ void produce(const GemmArguments<Config>& arguments,
 #pragma unroll 1
       for (int step = 0; step < steps.count; ++step, ring.advance(Config::kStages)) {
         shared.empty[ring.stage].wait(ring.parity ^ 1);
-        fill<Config>(arguments, shared, worker.rank, tile, steps.first + step, ring.stage);
+        if constexpr (Config::Input::kMnMajorRhs) {
+          fill_mn_major<Config>(arguments, shared, worker.rank, tile, step, ring.stage);
+        } else {
+          fill<Config>(arguments, shared, worker.rank, tile, steps.first + step, ring.stage);
+        }
       }
     }
   }

@@ -72,20 +72,23 @@ def call_product(
     product: Product,
     workspace: Sequence[jax.ShapeDtypeStruct] = (),
     copies: int = 1,
+    stored: Sequence[Operand] = (),
     **attributes: Any,
 ) -> Sequence[jax.Array]:
     """Calls a product handler, and returns the output followed by the workspace.
 
-    The output holds the batch `copies` times, for a kernel that splits K.
+    The output holds the batch `copies` times, for a kernel that splits K. The handler gets `stored`
+    in place of the operands, if it reads them in another order.
     """
     batch, m, n = product.shape
     results = [jax.ShapeDtypeStruct((copies * batch, m, n), product.dtype), *workspace]
+    lhs, rhs = stored or product.operands
     return jax.ffi.ffi_call(f"jaxmma_{handler}", results)(
-        *buffers(product.lhs),
-        *buffers(product.rhs),
+        *buffers(lhs),
+        *buffers(rhs),
         *jax.tree.leaves(product.groups),
-        lhs=operand_encoding(product.lhs),
-        rhs=operand_encoding(product.rhs),
+        lhs=operand_encoding(lhs),
+        rhs=operand_encoding(rhs),
         k=np.int64(product.k),
         **attributes,
     )

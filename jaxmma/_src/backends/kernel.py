@@ -47,6 +47,7 @@ class Kernel:
       variants: The tilings that can compute a product; one empty tuple if there is no choice.
       choose: The fastest of those.
       grouped: Whether it also computes products with `groups`.
+      reads_unpadded: Whether it takes a product whose groups divide K unpadded as it is.
       recycles_tiles: Whether its CTAs take several tiles, in a way that has never run on a GPU.
       fusion: How it computes more than a simple product, if it can.
     """
@@ -60,6 +61,7 @@ class Kernel:
     variants: Callable[[Product], Sequence[Variant]] = lambda product: [()]
     choose: Callable[[Product, Target], Variant] = lambda product, target: ()
     grouped: bool = False
+    reads_unpadded: Callable[[Product], bool] = lambda product: False
     recycles_tiles: bool = False
     fusion: Fusion | None = None
 

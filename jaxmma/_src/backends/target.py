@@ -39,6 +39,7 @@ class Target:
       capability: 90 is compute capability 9.0, and 0 unknown.
       device: A GPU of this kind, if this process can run on one.
       kind: The GPU's product name.
+      is_partitioned: Whether XLA splits the program, and would gather a custom call's arguments.
     """
 
     platform: str
@@ -47,6 +48,7 @@ class Target:
     exporting: bool = False
     device: _Device = dataclasses.field(default=None, compare=False)
     kind: str | None = dataclasses.field(default=None, compare=False)
+    is_partitioned: bool = dataclasses.field(default=False, compare=False)
 
     @property
     def abstract_device(self) -> AbstractDevice | None:

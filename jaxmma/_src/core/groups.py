@@ -35,15 +35,17 @@ class MTiles(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Groups:
-    """Int32 sizes that divide `rows` rows; if `k_grouped`, those rows are padded along K.
+    """Int32 sizes that divide `rows` rows, which lie along K if they are `k_grouped`.
 
-    The sizes are [G], or [segments, G] if each segment's rows are sorted by themselves.
+    The sizes are [G], or [segments, G] if each segment's rows are sorted by themselves. Along K the
+    groups are padded, unless they are `unpadded`: both operands are then transposes of plain rows.
     """
 
     sizes: jax.Array
     rows: int = dataclasses.field(metadata={"static": True})
     k_grouped: bool = dataclasses.field(default=False, metadata={"static": True})
     segments: int = dataclasses.field(default=1, metadata={"static": True})
+    unpadded: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @property
     def count(self) -> int:
@@ -55,6 +57,10 @@ class Groups:
         return len(self.sizes.shape) == 1
 
     @property
+    def is_padded(self) -> bool:
+        return self.k_grouped and not self.unpadded
+
+    @property
     def padded_rows(self) -> int:
         return ALIGNMENT * self.capacity(ALIGNMENT)
 
@@ -62,7 +68,7 @@ class Groups:
         """The groups of some of the sorted rows."""
         starts, sizes = self.bounds()
         start, end = (jnp.clip(row - first, 0, rows) for row in (starts, starts + sizes))
-        return Groups(end - start, rows, self.k_grouped, segments)
+        return dataclasses.replace(self, sizes=end - start, rows=rows, segments=segments)
 
     def by_segment(self) -> jax.Array:
         """The sizes as [segments, G]."""
@@ -79,8 +85,8 @@ class Groups:
         parts = (x.reshape(count, x.shape[0] // count, *x.shape[1:]) for x in arrays)
         return jax.tree.map(lambda x: lax.collapse(x, 0, 2), jax.vmap(function)(stack, *parts))
 
-    def along(self, k_grouped: bool) -> "Groups":
-        return dataclasses.replace(self, k_grouped=k_grouped)
+    def along(self, k_grouped: bool, unpadded: bool = False) -> "Groups":
+        return dataclasses.replace(self, k_grouped=k_grouped, unpadded=k_grouped and unpadded)
 
     def capacity(self, height: int) -> int:
         """The most M tiles of this height that any sizes need."""

@@ -22,6 +22,10 @@ class Hidden:
     cotangent: jax.Array | None = None
 
     @property
+    def shape(self) -> tuple[int, ...]:
+        return self.gate.shape
+
+    @property
     def count(self) -> int:
         """How many arrays it stands for."""
         return 1 if self.cotangent is None else 2

@@ -52,6 +52,8 @@ class Operand:
       post_scale: A float32 factor that broadcasts against the values.
       padding: The number of zeros at the end of the last axis.
       sharing: What its quantizer was asked for.
+      mn_major: For plain experts, whether `data` is the transpose of what lies in memory. A kernel
+        that reads either order then asks for that. A wrong guess costs a copy, and changes no sum.
     """
 
     data: jax.Array
@@ -62,6 +64,7 @@ class Operand:
     block: tuple[int, ...] = dataclasses.field(default=(), metadata=_STATIC)
     padding: int = dataclasses.field(default=0, metadata=_STATIC)
     sharing: Sharing = dataclasses.field(default=Sharing.NONE, metadata=_STATIC)
+    mn_major: bool | None = dataclasses.field(default=None, metadata=_STATIC)
 
     @staticmethod
     def stored(q: QuantizedArray) -> Operand:

@@ -170,6 +170,10 @@ class Product:
         return self.groups is not None and self.groups.k_grouped
 
     @property
+    def is_unpadded(self) -> bool:
+        return self.groups is not None and self.groups.unpadded
+
+    @property
     def k(self) -> int:
         return self.lhs.shape[2]
 

@@ -2,7 +2,7 @@
 
 A release of JAX may move any of it. So names are looked up only when they are needed, and an
 attribute that is gone reads as "unknown". That costs the partitioning on Auto axes, compile
-time, or the choice among unlike GPUs, but never a right answer.
+time, the choice among unlike GPUs or a copy of some experts, but never a right answer.
 """
 
 import functools
@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
@@ -162,3 +163,15 @@ def mapped_axis(x: Any, whole: Any) -> int | None:
     if isinstance(x, jax.core.Tracer) and getattr(x, "val", None) is whole:
         return getattr(x, "batch_dim", None)
     return None
+
+
+def is_transpose(x: Any) -> bool:
+    """Whether x is traced, and was made by moving another axis of an array last, as in `w.mT`."""
+    while isinstance(x, jax.core.Tracer) and hasattr(x, "primal"):  # Under a derivative.
+        x = x.primal
+    equation = getattr(x, "parent", None) if isinstance(x, jax.core.Tracer) else None
+    primitive, sources = getattr(equation, "primitive", None), getattr(equation, "in_tracers", ())
+    if not sources or primitive not in (lax.transpose_p, lax.convert_element_type_p):
+        return False
+    order = getattr(equation, "params", {}).get("permutation")
+    return is_transpose(sources[0]) != (order is not None and order[-1] != len(order) - 1)

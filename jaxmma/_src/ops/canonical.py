@@ -27,10 +27,15 @@ _NO_DERIVATIVE = (
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Argument:
-    """One side of a call: a quantized array, floats with a scale, or plain floats."""
+    """One side of a call: a quantized array, floats with a scale, or plain floats.
+
+    Attributes:
+      is_transpose: Whether plain experts are known to lie in memory as [G, N, K].
+    """
 
     value: Any
     scale: Any
+    is_transpose: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @property
     def blocked_axis(self) -> int | None:
@@ -67,7 +72,7 @@ def recipe_operand(argument: Argument, side: AxisRoles) -> tuple[Operand, bool]:
     A plain one keeps its innermost axis last, since the quantizer reads either layout in place.
     """
     free, contracted = max(side.free, default=-1), max(side.contracted, default=-1)
-    transposed = argument.scale_type is None and free > contracted
+    transposed = argument.scale_type is None and free > contracted and not argument.is_transpose
     if transposed:
         side = dataclasses.replace(side, free=side.contracted, contracted=side.free)
     return _operand(argument, side), transposed

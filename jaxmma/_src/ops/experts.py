@@ -13,7 +13,7 @@ from jax.sharding import AbstractMesh
 from jaxmma._src.backends import planner
 from jaxmma._src.backends.ffi import WIDE_TYPES
 from jaxmma._src.backends.xla.epilogue import apply_epilogue
-from jaxmma._src.core.array import QuantizedArray
+from jaxmma._src.core.array import QuantizedArray, swap_shape_if
 from jaxmma._src.core.epilogue import Epilogue
 from jaxmma._src.core.formats import has_independent_rows
 from jaxmma._src.core.groups import Groups, select_rows
@@ -32,15 +32,29 @@ from jaxmma._src.ops.projections import UNQUANTIZED, Options, Projection, projec
 from jaxmma._src.ops.quantize import dequantize
 from jaxmma._src.ops.ragged import bind_ragged, parse_ragged_call, warn_of_misplaced_blocks
 from jaxmma._src.primitives import gather
+from jaxmma._src.primitives.backward_order import weighted_sum
 from jaxmma._src.primitives.both_axes import both_axes_p
+from jaxmma._src.primitives.combined_dot import bind_combined_dot
 from jaxmma._src.primitives.dot import scaled_dot_p
 from jaxmma._src.primitives.gated_dot import Output, bind_layer
+from jaxmma._src.primitives.gather import Combination, Copies
 from jaxmma._src.primitives.quantize import quantize_p
 from jaxmma._src.primitives.recipe_params import RecipeParams, Rounding
 from jaxmma._src.primitives.rules import Aval, Layouts
 
 # Copying an expert and then quantizing it moves about this many times the bytes of the latter.
 _COPYING_COST = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class ExpertOptions(Options):
+    """`is_transpose` is said of a product's weights, as in an `Argument`."""
+
+    is_transpose: bool
+
+    @property
+    def native(self) -> bool:
+        return self.implementation != planner.XLA
 
 
 class Tokens(NamedTuple):
@@ -75,10 +89,14 @@ def project_rows(
     projections: Sequence[Projection],
     groups: Groups,
     epilogue: Epilogue,
-    options: Options,
+    options: ExpertOptions,
     layouts: Layouts,
+    combination: Combination | None = None,
 ) -> list[Output]:
-    """Multiplies each row by its expert in each weight, and leaves out the biases."""
+    """Multiplies each row by its expert in each weight, and leaves out the biases.
+
+    A `combination` adds up the rows of the result, if there is one weight and no epilogue.
+    """
     x, routing, source = (
         (*rows, None) if isinstance(rows, Tokens) else (rows.value, None, rows.source)
     )
@@ -86,7 +104,8 @@ def project_rows(
 
     def project(x: Any, weights: Sequence[Any]) -> list[Output]:
         if len(set(map(_family, weights))) == 1:
-            return _project(x, routing, weights, groups, epilogue, options, layouts, source)
+            rest = epilogue, options, layouts, source, combination
+            return _project(x, routing, weights, groups, *rest)
         sums = [
             _project(x, routing, [w], groups, Epilogue(), options, layouts)[0].value
             for w in weights
@@ -96,7 +115,8 @@ def project_rows(
     def is_saved(primitive: Primitive, *args: Aval, **_: object) -> bool:
         """The backward pass keeps x, and copies its rows again. That costs it no more time."""
         quantizes = primitive in (both_axes_p, quantize_p)
-        return primitive is scaled_dot_p or (quantizes and args[0].shape == weights[0].shape)
+        experts = swap_shape_if(weights[0].shape, -2 if options.is_transpose else -1)
+        return primitive is scaled_dot_p or (quantizes and args[0].shape == experts)
 
     if routing is None:
         return project(x, weights)
@@ -138,9 +158,10 @@ def _project(
     weights: Sequence[Any],
     groups: Groups,
     epilogue: Epilogue,
-    options: Options,
+    options: ExpertOptions,
     layouts: Layouts,
     source: Hidden | None = None,
+    combination: Combination | None = None,
 ) -> list[Output]:
     """For weights of one family. `source` is what x was computed from."""
     dtype = projection_dtype(x, Projection(weights[0], None))
@@ -151,10 +172,10 @@ def _project(
     elif _quantizes_idle_experts(weights[0], groups, options.recipe):
         weights, groups = _busy_experts(weights, groups)
     rows = x
-    if routing is not None:
-        rows = (
-            x[routing.tokens] if isinstance(x, QuantizedArray) else gather.copy_tokens(routing, x)
-        )
+    if routing is not None and isinstance(x, QuantizedArray):
+        rows = x[routing.tokens]
+    elif routing is not None:
+        rows = gather.copy_tokens(routing, x, options.native)
 
     def parsed(w: Any) -> tuple[Argument, Argument, Call]:
         left, right, _, call = parse_ragged_call(
@@ -162,43 +183,49 @@ def _project(
             options.recipe, options.key, options.implementation,
         )  # fmt: skip
         warn_of_misplaced_blocks(left, right, call)
+        right = dataclasses.replace(right, is_transpose=options.is_transpose)
         return left, right, dataclasses.replace(call, layouts=layouts)
 
     misplaced = isinstance(weights[0], QuantizedArray) and weights[0].axis != -2
     is_usual = dtype in WIDE_TYPES and 0 not in weights[0].shape and not misplaced
     if isinstance(x, QuantizedArray) or not is_usual:
         sums = [bind_ragged(call, a, b, groups, options.key) for a, b, call in map(parsed, weights)]
+        if combination is not None:
+            return [Output(weighted_sum(combination, sums[0]))]
         return _finished(epilogue, sums)
 
     left, right, call = parsed(weights[0])
     product = recipe_product(left, right, call, call.recipe or UNQUANTIZED, options.key, groups)
-    siblings = (canonical.recipe_operand(Argument(w, None), call.axes.rhs)[0] for w in weights[1:])
+    others = (dataclasses.replace(right, value=w) for w in weights[1:])
+    siblings = (canonical.recipe_operand(other, call.axes.rhs)[0] for other in others)
     product = dataclasses.replace(
         product,
         siblings=tuple(siblings),
         epilogue=epilogue,
         source=jax.tree.map(lambda half: half[None], source),
     )
+    if combination is not None:
+        return [Output(bind_combined_dot(product, combination))]
     if routing is not None:
-        quantized = _quantized_once(
-            product.params, x.astype(product.lhs.data.dtype), routing, groups
-        )
-        product = dataclasses.replace(product, quantized_lhs=quantized)
+        tokens = lax.stop_gradient(x.astype(product.lhs.data.dtype))
+        copies = Copies(tokens, routing, None, options.native)
+        quantized = _quantized_once(product.params, copies, groups)
+        product = dataclasses.replace(product, quantized_lhs=quantized, source=copies)
     outputs: list[Output] = jax.tree.map(lambda out: out[0], bind_layer(product))
     return outputs
 
 
-def _quantized_once(
-    params: RecipeParams, x: jax.Array, routing: Routing, groups: Groups
-) -> Operand | None:
+def _quantized_once(params: RecipeParams, copies: Copies, groups: Groups) -> Operand | None:
     """Quantizes the tokens before they are copied, unless a scale depends on an expert's others."""
     format = params.format(Side.LHS)
     if format is None or not has_independent_rows(format):
         return None
-    x = lax.stop_gradient(x)[None]
+    x, routing = copies.x[None], copies.routing
     rounding = Rounding(format, sharing=params.sharing(x, groups, square=False))
     tokens = params.operands_along(x, {-1: rounding}, params.layout(Side.LHS), None)
-    return select_rows(tokens[-1], lambda leaf: gather.copy_tokens(routing, leaf[0])[None])
+    return select_rows(
+        tokens[-1], lambda leaf: gather.copy_tokens(routing, leaf[0], copies.native)[None]
+    )
 
 
 def _quantizes_idle_experts(w: Any, groups: Groups, recipe: str | Recipe | None) -> bool:

@@ -17,8 +17,8 @@ from jaxmma._src.core.codecs import sum_dtype
 from jaxmma._src.core.epilogue import Epilogue
 from jaxmma._src.core.groups import Groups
 from jaxmma._src.core.recipe import Recipe
-from jaxmma._src.core.routing import Routing, group_sizes
-from jaxmma._src.mesh import explicit
+from jaxmma._src.core.routing import Routing
+from jaxmma._src.mesh import explicit, internals
 from jaxmma._src.mesh.explicit import OutSharding
 from jaxmma._src.mesh.layout import Layout, segments_for
 from jaxmma._src.ops import placement
@@ -29,13 +29,15 @@ from jaxmma._src.ops.arguments import (
     parse_integers,
     to_int32,
 )
-from jaxmma._src.ops.backward_order import gradients_together, weighted_sum
-from jaxmma._src.ops.experts import Tokens, place_experts, project_rows
+from jaxmma._src.ops.experts import ExpertOptions, Tokens, place_experts, project_rows
 from jaxmma._src.ops.layers import Activation, check_activation, check_input, mlp_projections
-from jaxmma._src.ops.projections import Options, Projection, projection_dtype
+from jaxmma._src.ops.projections import Projection, projection_dtype
 from jaxmma._src.primitives import gather
+from jaxmma._src.primitives.backward_order import gradients_together, weighted_sum
 from jaxmma._src.primitives.gated_dot import Output
+from jaxmma._src.primitives.gather import Combination
 from jaxmma._src.primitives.rules import Layouts
+from jaxmma._src.primitives.sort_choices import sort_choices
 
 # What follows a product is cheap, so its derivative keeps only that product's 16-bit result.
 _recomputed = functools.partial(jax.checkpoint, prevent_cse=False)
@@ -91,10 +93,13 @@ def moe(
     check_activation(activation)
     projections = mlp_projections(x.shape, gate, up, down, biases, has_experts=True)
     choices = _checked_choices(x.shape[0], expert_ids, expert_weights, group_offset)
-    options = Options(
-        check_options(recipe, key, out_sharding, implementation), None, None, implementation
+    recipe = check_options(recipe, key, out_sharding, implementation)
+    *first, last = (internals.is_transpose(projection.w) for projection in projections)
+    inner, outer = (
+        ExpertOptions(recipe, None, None, implementation, own) for own in (all(first), last)
     )
-    static = _Static(options, None if callable(activation) else activation, debug.pinned_kernel())
+    named = None if callable(activation) else activation
+    static = _Static((inner, outer), named, debug.pinned_kernel())
     function = _as_tree(activation) if callable(activation) else None
     out: jax.Array = _placed_moe(x, projections, choices, function, key, static)
     if explicit.mesh_of(out, out_sharding).empty:  # The arguments are on one device.
@@ -112,7 +117,7 @@ class _Choices(NamedTuple):
 class _Static:
     """`pin` is here only so that another one is traced anew."""
 
-    options: Options
+    options: tuple[ExpertOptions, ExpertOptions]  # For gate and up, and for down.
     activation: str | None
     pin: debug.Pin | None
 
@@ -187,7 +192,8 @@ def _layer(
     key: jax.Array | None,
 ) -> jax.Array:
     *first, down = projections
-    options, (count, _, columns) = dataclasses.replace(static.options, key=key), down.w.shape
+    options, last_options = (dataclasses.replace(own, key=key) for own in static.options)
+    count, _, columns = down.w.shape
     if 0 in (count, *choices.ids.shape):
         dtypes = (projection_dtype(x, each) for each in first)
         dtype = projection_dtype(jax.ShapeDtypeStruct((), jnp.result_type(*dtypes)), down)
@@ -196,8 +202,8 @@ def _layer(
     # As unsigned numbers, the ids of other experts are all the larger. Their rows come last.
     ids = to_int32(choices.ids) - (0 if choices.offset is None else to_int32(choices.offset))
     ids = lax.bitcast_convert_type(ids, jnp.uint32)
-    routing = Routing.sorting(ids, count - 1, segments)
-    groups = Groups(group_sizes(ids, count, segments), ids.size, segments=segments)
+    routing, sizes = sort_choices(ids, count, segments, options.native)
+    groups = Groups(sizes, ids.size, segments=segments)
 
     hidden, source = _hidden_layer(
         Tokens(x, routing), first, groups, ids, static.activation, function, options, inner
@@ -205,13 +211,16 @@ def _layer(
     check_input(hidden.shape, "the hidden layer", down.w.shape, "down", has_experts=True)
     # Or XLA would put off the wgrad of down, and hold its operands meanwhile.
     hidden, w = gradients_together((hidden, down.w))
-    rows = Output(hidden, source)
-    ((out, _),) = project_rows(rows, [Projection(w, None)], groups, Epilogue(), options, outer)
-    weights = jnp.where(ids < count, choices.weights, 0)
-    dtype = projection_dtype(hidden, down)
-    combine = functools.partial(_combine, routing, groups, ids, dtype)
-    result: jax.Array = _recomputed(combine)(out, down.bias, weights)
-    return result
+    last = Output(hidden, source), [Projection(w, None)], groups, Epilogue(), last_options, outer
+    combination = Combination(routing, jnp.where(ids < count, choices.weights, 0), options.native)
+    if down.bias is None:
+        return project_rows(*last, combination)[0].value
+
+    def combine(combination: Combination, rows: jax.Array, bias: jax.Array) -> jax.Array:
+        return weighted_sum(combination, _biased(routing, groups, ids, rows, bias))
+
+    result: jax.Array = _recomputed(combine)(combination, project_rows(*last)[0].value, down.bias)
+    return result.astype(projection_dtype(hidden, down))
 
 
 def _hidden_layer(
@@ -221,7 +230,7 @@ def _hidden_layer(
     ids: jax.Array,
     activation: str | None,
     function: Callable[..., jax.Array] | None,
-    options: Options,
+    options: ExpertOptions,
     layouts: Layouts,
 ) -> Output:
     """An epilogue finds each row's bias by a search, and its gradient by a scatter."""
@@ -250,16 +259,3 @@ def _biased(
         return rows
     owners = routing.of_choices.copy_tokens(jnp.minimum(ids, groups.count).ravel())
     return rows + gather.copy_to_rows(groups, owners.astype(jnp.int32), bias.astype(rows.dtype))
-
-
-def _combine(
-    routing: Routing,
-    groups: Groups,
-    ids: jax.Array,
-    dtype: np.dtype[Any],
-    rows: jax.Array,
-    bias: jax.Array | None,
-    weights: jax.Array,
-) -> jax.Array:
-    """[rows, N] -> [T, N]"""
-    return weighted_sum(dtype, routing, _biased(routing, groups, ids, rows, bias), weights)

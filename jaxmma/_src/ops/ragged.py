@@ -18,7 +18,7 @@ from jaxmma._src.core.groups import Groups, select_rows
 from jaxmma._src.core.operand import Operand
 from jaxmma._src.core.product import Product, Side
 from jaxmma._src.core.recipe import Recipe
-from jaxmma._src.mesh import explicit
+from jaxmma._src.mesh import explicit, internals
 from jaxmma._src.mesh.explicit import OutSharding
 from jaxmma._src.mesh.layout import segments_for
 from jaxmma._src.ops import canonical, placement
@@ -87,6 +87,7 @@ def ragged_scaled_dot(
         has_offset=group_offset is not None,
     )  # fmt: skip
     checks.out_sharding(out_sharding)
+    right = dataclasses.replace(right, is_transpose=internals.is_transpose(right.value))
     offset = None if group_offset is None else parse_group_offset(group_offset)
     warn_of_misplaced_blocks(left, right, call)
     if not explicit.mesh_of((left, right, sizes)).empty:  # Or the operands may be on one device.
@@ -242,7 +243,9 @@ def abstract_product(left: Argument, right: Argument, call: Call, platform: str)
 
 def _grouped(left: Argument, right: Argument, call: Call, groups: Groups) -> Product:
     product = canonical.product(left, right, call.axes, call.highest, call.dtype)
-    return dataclasses.replace(product, groups=groups)
+    mn_major = not right.is_transpose if right.scale_type is None else None
+    experts = dataclasses.replace(product.rhs, mn_major=mn_major)
+    return dataclasses.replace(product, rhs=experts, groups=groups)
 
 
 def _needs_float64(left: Argument, right: Argument, call: Call) -> bool:

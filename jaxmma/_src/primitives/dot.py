@@ -28,7 +28,7 @@ from jaxmma._src.core.product import Product, Side
 from jaxmma._src.mesh import explicit
 from jaxmma._src.mesh.partition import Partition
 from jaxmma._src.primitives import batching, joining, rules
-from jaxmma._src.primitives.gather import padded_columns
+from jaxmma._src.primitives.gather import columns, padded_columns
 from jaxmma._src.primitives.partition import product as product_sharding
 from jaxmma._src.primitives.rules import UNPLACED, Aval, Axes, Layouts, MeshAxes, Tangent, Tree
 from jaxmma._src.primitives.transposed import dequantize_transposed
@@ -154,7 +154,16 @@ def _warn_of_missing_build(target: Target, implementation: str | Pin | None) -> 
         planner.warn_slow_path(fix)
 
 
+def _reads_unpadded(target: Target, product: Product, implementation: str | Pin | None) -> bool:
+    if _is_planned_by_tile(target, product):
+        return False
+    kernel = planner.KERNELS.get(planner.choose(product, target, implementation).kernel)
+    return kernel is not None and kernel.reads_unpadded(product)
+
+
 def _run_simple(target: Target, product: Product, implementation: str | Pin | None) -> jax.Array:
+    if product.is_unpadded and not _reads_unpadded(target, product, implementation):
+        product = joining.with_padded_groups(product)
     if not _is_planned_by_tile(target, product):
         plan = planner.choose(product, target, implementation)
         _warn_of_missing_build(target, implementation)
@@ -266,16 +275,21 @@ def _transpose(
         return Product(lhs, rhs, forward.tolerance, unknown.dtype, groups, sums_batch=shared)
 
     if groups is not None and groups.k_grouped:  # The other's rows take their groups' dy.
-        rows = Operand(groups.unpad_groups(padded_values(other, groups)[0])[None])
-        matrices = Operand(dy if side is Side.LHS else dy.mT)
+        rows = other.data.mT
+        if groups.is_padded:
+            rows = groups.unpad_groups(padded_values(other, groups)[0])[None]
+        matrices = Operand(dy if side is Side.LHS else dy.mT, mn_major=side is Side.RHS)
         layouts = other_layout.mT, dy_layout, layout.mT
-        gradient = bind_dot(product(rows, matrices, groups.along(False)), implementation, layouts)
-        gradient = padded_columns(Operand(gradient), groups).data
+        by_rows = product(Operand(rows), matrices, groups.along(False))
+        found = Operand(bind_dot(by_rows, implementation, layouts))
+        gradient = (padded_columns(found, groups) if groups.is_padded else columns(found)).data
     elif groups is not None and side is Side.RHS:  # Each matrix sums over its group's rows.
-        # It is written as [G, K, N], the caller's order, so the two transposes cancel.
-        pair = padded_columns(other, groups), padded_columns(Operand(dy), groups)
-        layouts = other_layout.mT, dy_layout, layout.mT
-        gradient = bind_dot(product(*pair, groups.along(True)), implementation, layouts).mT
+        wgrad = product(columns(Operand(dy)), columns(other), groups.along(True, unpadded=True))
+        if forward.rhs.mn_major:  # It is written in the experts' order, so two transposes cancel.
+            wgrad = dataclasses.replace(wgrad, lhs=wgrad.rhs, rhs=wgrad.lhs)
+            gradient = bind_dot(wgrad, implementation, (other_layout.mT, dy_layout, layout.mT)).mT
+        else:
+            gradient = bind_dot(wgrad, implementation, (dy_layout, other_layout.mT, layout))
     else:
         gradient = bind_dot(
             product(Operand(dy if side is Side.LHS else dy.mT), other, groups),

@@ -26,7 +26,7 @@ def join(product: Product) -> tuple[Product, Restore]:
     groups = product.groups
     if groups is None:
         return join_batch(product)
-    if groups.segments == 1 or (groups.is_sorted and not groups.k_grouped):
+    if groups.segments == 1 or (groups.is_sorted and not groups.is_padded):
         groups = dataclasses.replace(groups, segments=1)
         return dataclasses.replace(product, groups=groups), lambda out: out
     return join_groups(product, 0, groups.count)
@@ -34,6 +34,7 @@ def join(product: Product) -> tuple[Product, Restore]:
 
 def join_groups(product: Product, first: jax.Array | int, count: int) -> tuple[Product, Restore]:
     """Sorts the rows of `count` groups to the front, in one segment. The others add nothing."""
+    product = with_padded_groups(product)
     groups = product.groups
     assert groups is not None and product.epilogue.residual is None
     if groups.k_grouped:
@@ -56,6 +57,15 @@ def join_groups(product: Product, first: jax.Array | int, count: int) -> tuple[P
         product.map_side(Side.LHS, in_order), groups=Groups(sizes, groups.rows)
     )
     return product, lambda out: gather.sum_copies(routing, out[0])[None]
+
+
+def with_padded_groups(product: Product) -> Product:
+    """Pads groups that divide K, if they are not yet padded."""
+    groups = product.groups
+    if groups is None or not groups.unpadded:
+        return product
+    lhs, rhs = (gather.padded_columns(Operand(x.data.mT), groups) for x in product.operands)
+    return dataclasses.replace(product, lhs=lhs, rhs=rhs, groups=groups.along(k_grouped=True))
 
 
 def _tiles_in_order(order: jax.Array, count: int, operand: Operand) -> Operand:

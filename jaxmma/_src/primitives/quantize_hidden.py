@@ -1,4 +1,7 @@
-"""The primitive that quantizes a hidden layer, or its halves' gradients, without storing them."""
+"""The primitive that quantizes 16-bit values that are never stored.
+
+They are a hidden layer, its halves' gradients, or the rows that a mixture copies from its tokens.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -19,19 +22,22 @@ from jaxmma._src.mesh import explicit
 from jaxmma._src.mesh.layout import Layout, free_devices
 from jaxmma._src.mesh.partition import Partition
 from jaxmma._src.primitives import both_axes, rules
+from jaxmma._src.primitives.gather import Copies
 from jaxmma._src.primitives.partition import conversion
 from jaxmma._src.primitives.quantize import refuse_derivative
 from jaxmma._src.primitives.rules import Aval, Axes, Layouts, MeshAxes, Tree
 
+Computed = Hidden | Copies
+
 
 class _Params(TypedDict):
-    tree: Tree  # Of the halves, and their groups.
+    tree: Tree  # Of what is computed, and its groups.
     specs: tuple[QuantizeSpec, ...]
     implementation: str | None
     layouts: Layouts
 
 
-def can_fuse(hidden: Hidden, specs: Sequence[QuantizeSpec], groups: Groups | None) -> bool:
+def can_fuse(hidden: Computed, specs: Sequence[QuantizeSpec], groups: Groups | None) -> bool:
     """Whether a tile of values decides its own scales, and is rounded as it is."""
     if groups is not None:
         is_split = groups.segments > 1 or free_devices(explicit.mesh_of(hidden)) > 1
@@ -41,7 +47,7 @@ def can_fuse(hidden: Hidden, specs: Sequence[QuantizeSpec], groups: Groups | Non
 
 
 def bind_quantize_hidden(
-    hidden: Hidden,
+    hidden: Computed,
     specs: Sequence[QuantizeSpec],
     implementation: str | None,
     layout: Layout,
@@ -55,7 +61,7 @@ def bind_quantize_hidden(
     for spec in specs:
         format, is_padded = spec.format, groups is not None and spec.axis == -2
         block = (1, *(size or 1 for size in format.block))
-        padding = 0 if is_padded else spec.padding(hidden.gate.shape)
+        padding = 0 if is_padded else spec.padding(hidden.shape)
         for along in arrays:
             encoding = format.element, format.scale, block, padding, spec.sharing
             along[spec.axis] = Operand(next(leaves), next(leaves), None, *encoding)
@@ -71,16 +77,21 @@ def _in_steps(*args: jax.Array, **params: Unpack[_Params]) -> list[jax.Array]:
 
 def _types(*args: Aval, **params: Unpack[_Params]) -> list[Aval]:
     hidden, groups = params["tree"].unflatten(args)
-    types = (kernel.leaf_types(hidden.gate.shape, groups, spec) for spec in params["specs"])
+    types = (kernel.leaf_types(hidden.shape, groups, spec) for spec in params["specs"])
     return [rules.result_type(x.shape, x.dtype) for own in types for x in own * hidden.count]
 
 
 def _lower(target: Target, *args: jax.Array, **params: Unpack[_Params]) -> list[jax.Array]:
     (hidden, groups), specs = params["tree"].unflatten(args), params["specs"]
-    if kernel.can_read(hidden) and conversions.fuses_both_axes(
-        target, hidden.gate, False, specs, params["implementation"]
+    own_specs, implementation = conversions.for_target(target, specs), params["implementation"]
+    if isinstance(hidden, Copies):
+        copies = hidden.x, hidden.routing, hidden.weights
+        if groups is not None and hidden.native and kernel.gathers(target, *copies, specs):
+            return kernel.quantize_copies(*copies, groups, own_specs)
+    elif kernel.can_read(hidden) and conversions.fuses_both_axes(
+        target, hidden.gate, False, specs, implementation
     ):
-        return kernel.quantize_hidden(hidden, groups, conversions.for_target(target, specs))
+        return kernel.quantize_hidden(hidden, groups, own_specs)
     return _in_steps(*args, **params)
 
 
@@ -94,7 +105,7 @@ def _partition(
     return Partition(
         [conversion.value_factors(3)] * len(args),
         [factors for own in leaves for factors in own * hidden.count],
-        both_axes.shard_sizes(hidden.gate.shape, specs),
+        both_axes.shard_sizes(hidden.shape, specs),
         (0, len(args)),
         lambda before, after, *shards: on_device(*shards),
     )

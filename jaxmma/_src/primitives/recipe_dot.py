@@ -30,6 +30,7 @@ from jaxmma._src.core.operand import Operand
 from jaxmma._src.core.product import Pending, Product, Side
 from jaxmma._src.mesh import explicit
 from jaxmma._src.primitives import batching, dot, joining, rules
+from jaxmma._src.primitives.gather import Copies
 from jaxmma._src.primitives.recipe_params import RecipeParams, Rounding, longest_block
 from jaxmma._src.primitives.recipe_tangent import LinearMap, Saved, bind_recipe_tangent
 from jaxmma._src.primitives.rules import Aval, Axes, Layouts, MeshAxes, Tangent, Tree
@@ -58,7 +59,7 @@ class RecipeProduct:
     siblings: tuple[Operand, ...] = ()
     epilogue: Epilogue = dataclasses.field(default_factory=Epilogue)
     quantized_lhs: Operand | None = None
-    source: Hidden | Unrotated | None = None
+    source: Hidden | Copies | Unrotated | None = None
 
     @property
     def weights(self) -> tuple[Operand, ...]:
@@ -75,6 +76,10 @@ class RecipeProduct:
 
     def groups_of(self, side: Side) -> Groups | None:
         return self.groups if side is Side.LHS else None
+
+    def keeps_rows(self, side: Side) -> bool:
+        """Whether a side is ragged, and its residual is the operand as it came."""
+        return self.groups_of(side) is not None and self.params.keeps_rows
 
 
 def bind_recipe_dots(product: RecipeProduct) -> list[jax.Array]:
@@ -125,14 +130,19 @@ def _quantized(
         # Examples that `vmap` has stacked share no scale.
         square = params.is_weight(side) and params.stacked[side] == 1
         roundings[k] = Rounding(params.format(side), None, sharing(square))
-    if saves:
+    if saves and not product.keeps_rows(side):
         hadamard = params.hadamards(side.other)[0]
         roundings[rows] = Rounding(params.format(side, saved=True), hadamard, sharing(square=True))
     groups, stacked = product.groups_of(side), {k: params.stacked[side]}
     options, fused = (roundings, params.layout(side), groups), None
-    if side is Side.LHS and isinstance(product.source, Hidden):
+    if side is Side.LHS and isinstance(product.source, Hidden | Copies):
         fused = params.hidden_along(product.source, *options)
     along = fused[0] if fused else params.operands_along(operand.data, *options, stacked=stacked)
+    if side is Side.RHS and product.groups is not None:
+        along = {
+            axis: dataclasses.replace(own, mn_major=axis == -2) if own.is_plain else own
+            for axis, own in along.items()
+        }
     return given or along[k], along.get(rows, operand)
 
 
@@ -286,7 +296,8 @@ def _saved(
     params, typed = product.params, {}
     for side, residual in residuals.items():
         layout = params.layouts[side.other]
-        layout = layout.mT if params.constant is None else layout
+        is_transposed = params.constant is None and not product.keeps_rows(side.other)
+        layout = layout.mT if is_transposed else layout
         typed[side] = explicit.with_explicit_types(residual, layout)
     seed, keyed = product.seed, product.seed is not None
     if params.is_stochastic and not keyed:

@@ -12,7 +12,6 @@ from jaxmma._src.backends.debug import Pin
 from jaxmma._src.core.formats import Format, has_local_scales
 from jaxmma._src.core.groups import Groups
 from jaxmma._src.core.hadamard import Hadamard
-from jaxmma._src.core.hidden import Hidden
 from jaxmma._src.core.operand import Operand, Sharing
 from jaxmma._src.core.product import QuantizeSpec, Side, Tolerance
 from jaxmma._src.core.recipe import Recipe, hadamard_size, is_mx, operand_formats
@@ -21,6 +20,7 @@ from jaxmma._src.mesh.layout import Layout, free_devices
 from jaxmma._src.primitives import gather, quantize_hidden
 from jaxmma._src.primitives.both_axes import quantize_both_axes
 from jaxmma._src.primitives.dot import unpinned
+from jaxmma._src.primitives.quantize_hidden import Computed
 from jaxmma._src.primitives.rules import UNPLACED, Layouts
 
 _SHARED_FORMAT = Format.named("mxfp8")
@@ -68,6 +68,12 @@ class RecipeParams:
     @property
     def is_stochastic(self) -> bool:
         return self.recipe.stochastic_gradients and self.recipe.gradients is not None
+
+    @property
+    def keeps_rows(self) -> bool:
+        """Whether a ragged wgrad takes both of its operands as they are, with no group padded."""
+        formats = self.recipe.gradients, self.format(Side.LHS, saved=True)
+        return formats == (None, None) and self.constant is None and not self.recipe.hadamard
 
     def k_axis(self, side: Side) -> int:
         return -2 if self.transposed[side] else -1
@@ -146,7 +152,9 @@ class RecipeParams:
         specs: dict[Format | None, list[QuantizeSpec]] = {}  # Those that one read can serve.
         for axis, rounding in roundings.items():
             if (format := rounding.format) is None:
-                operands[axis] = _unquantized(x, axis, rounding.hadamard, groups)
+                operands[axis] = _unquantized(
+                    x, axis, rounding.hadamard, None if self.keeps_rows else groups
+                )
             else:
                 own = specs.setdefault(None if has_local_scales(format) else format, [])
                 own.append(self.spec(rounding, axis, (stacked or {}).get(axis, 1)))
@@ -158,7 +166,7 @@ class RecipeParams:
         return operands
 
     def hidden_along(
-        self, hidden: Hidden, roundings: Roundings, layout: Layout, groups: Groups | None
+        self, hidden: Computed, roundings: Roundings, layout: Layout, groups: Groups | None
     ) -> list[dict[int, Operand]] | None:
         """The same for each of `hidden.values()`, unless no quantizer can compute those itself."""
         specs = [self.spec(own, axis) for axis, own in roundings.items() if own.format is not None]

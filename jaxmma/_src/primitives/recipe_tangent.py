@@ -23,7 +23,7 @@ from jaxmma._src.core.operand import Operand
 from jaxmma._src.core.product import Product, Side
 from jaxmma._src.mesh import explicit
 from jaxmma._src.primitives import dot, rules
-from jaxmma._src.primitives.gather import padded_columns
+from jaxmma._src.primitives.gather import Combination, Copies, columns, padded_columns
 from jaxmma._src.primitives.recipe_params import RecipeParams, Rounding, Roundings
 from jaxmma._src.primitives.rules import Aval, Axes, MeshAxes, Tangent, Tree
 from jaxmma._src.primitives.sample import sample_seed
@@ -39,7 +39,8 @@ class Saved:
 
     Attributes:
       residuals: For each side that has a gradient, the other operand: as it was stored, or else
-        quantized along its rows. A ragged lhs then has its groups padded.
+        quantized along its rows. A ragged lhs then has its groups padded, unless the recipe
+        `keeps_rows` as they came.
       keyed: Whether the seed is the caller's. If not, a sample of dy joins it.
       shape: That of y.
     """
@@ -60,12 +61,14 @@ class LinearMap:
     Attributes:
       drhs: One for each weight, as in `saved`.
       halves: The results of two weights that are gated. There is then one dy, the hidden layer's.
+      combination: What adds up the rows of one ragged result. dy is then that of the tokens.
     """
 
     dlhs: jax.Array | None
     drhs: tuple[jax.Array | None, ...]
     saved: tuple[Saved, ...]
     halves: Hidden | None = None
+    combination: Combination | None = None
 
     @property
     def weights(self) -> list[tuple[dict[Side, Any], Saved]]:
@@ -73,6 +76,14 @@ class LinearMap:
         pairs = (zip(Side, (self.dlhs, own), strict=True) for own in self.drhs)
         changes = ({side: x for side, x in pair if x is not None} for pair in pairs)
         return list(zip(changes, self.saved, strict=True))
+
+    def cotangent_of_results(self, dy: jax.Array) -> Hidden | Copies:
+        """That of the products' results, from that of what gates or combines them."""
+        if self.halves is not None:
+            return dataclasses.replace(self.halves, cotangent=dy)
+        own = self.combination
+        assert own is not None
+        return Copies(dy[0], own.routing, own.weights, own.native)
 
 
 def bind_recipe_tangent(linear_map: LinearMap) -> list[jax.Array]:
@@ -85,6 +96,9 @@ def bind_recipe_tangent(linear_map: LinearMap) -> list[jax.Array]:
 def _types(*leaves: Aval, tree: Tree) -> list[Aval]:
     linear_map: LinearMap = tree.unflatten(leaves)
     saved = linear_map.saved[:1] if linear_map.halves else linear_map.saved
+    if (combination := linear_map.combination) is not None:
+        shape = 1, combination.weights.shape[0], saved[0].shape[2]
+        return [rules.result_type(shape, saved[0].params.dtype)]
     return [rules.result_type(own.shape, own.params.dtype) for own in saved]
 
 
@@ -93,13 +107,15 @@ def _term(side: Side, change: jax.Array, saved: Saved) -> jax.Array:
     params, groups, other = saved.params, saved.groups, saved.residuals[side]
     tolerance, hadamard = params.tolerance_of(None, None), params.hadamards(side)[1]
     if params.constant is None and groups is not None and side is Side.RHS:
-        values = padded_values(other, groups)
-        if hadamard is not None:  # It mixed padded rows, which the result does not have.
-            values, hadamard = hadamard.transposed(values, -2, groups.padded_rows), None
-        other = Operand(groups.unpad_groups(values[0])[None])
+        if not params.keeps_rows:
+            values = padded_values(other, groups)
+            if hadamard is not None:  # It mixed padded rows, which the result does not have.
+                values, hadamard = hadamard.transposed(values, -2, groups.padded_rows), None
+            other = Operand(groups.unpad_groups(values[0])[None])
     elif params.constant is None:
         other = dequantize_transposed(other, tolerance, params.unpinned, params.layouts[side.other])
-    own = Operand(change.mT if params.transposed[side] else change)
+    mn_major = params.transposed[side] if groups is not None and side is Side.RHS else None
+    own = Operand(change.mT if params.transposed[side] else change, mn_major=mn_major)
     lhs, rhs = (own, other) if side is Side.LHS else (other, own)
     product = Product(lhs, rhs, tolerance, np.dtype(np.float32), groups)
     term, axis = dot.bind_dot(product, params.unpinned, params.layouts), side.gradient_axis
@@ -112,6 +128,8 @@ def _tangent(*leaves: jax.Array, tree: Tree) -> list[jax.Array]:
     for changes, saved in linear_map.weights:
         terms = (_term(side, change, saved) for side, change in changes.items())
         dys.append(sum(terms, start=jnp.zeros(saved.shape, jnp.float32)).astype(saved.params.dtype))
+    if linear_map.combination is not None:
+        return [linear_map.combination.add_up(dys[0][0])[None]]
     return [jax.jvp(halves.combine, [halves.gate, halves.up], dys)[1]] if halves else dys
 
 
@@ -123,7 +141,9 @@ def _gradient(
     dy_layout, other_layout, layout = dot.gradient_layouts(params.layouts, side)
     pairs = [(dy, saved.residuals[side]) for dy, saved in terms]
     if groups is not None:
-        groups = groups.along(k_grouped=side is Side.RHS)
+        groups = groups.along(k_grouped=side is Side.RHS, unpadded=params.keeps_rows)
+        if groups.unpadded:
+            pairs = [(dy, columns(other)) for dy, other in pairs]
     transposed_side = None
     if params.constant is None:
         other_layout = other_layout.mT
@@ -171,18 +191,17 @@ def _quantized_cotangents(
 ) -> list[dict[int, Operand]]:
     """Each weight's dy, along the axes that its gradient products contract. Zero has none."""
     sides = [_unknown(changes) for changes, _ in linear_map.weights]
-    if linear_map.halves:
-        (dh,) = cotangents
-        if isinstance(dh, ad.Zero):
-            return [{}, {}]
-        hidden = dataclasses.replace(linear_map.halves, cotangent=dh)
-        params, groups = linear_map.saved[0].params, linear_map.saved[0].groups
-        roundings = _roundings(dh, itertools.chain(*sides), linear_map.saved[0])
+    if linear_map.halves or linear_map.combination:
+        (dy,), saved = cotangents, linear_map.saved[0]
+        if isinstance(dy, ad.Zero):
+            return [{} for _ in sides]
+        source, params = linear_map.cotangent_of_results(dy), saved.params
+        roundings = _roundings(dy, itertools.chain(*sides), saved)
         if not params.is_stochastic and (
-            fused := params.hidden_along(hidden, roundings, params.layouts[2], groups)
+            fused := params.hidden_along(source, roundings, params.layouts[2], saved.groups)
         ):
             return fused
-        cotangents = hidden.values()
+        cotangents = source.values()
     return list(map(_quantized_cotangent, cotangents, sides, linear_map.saved))
 
 

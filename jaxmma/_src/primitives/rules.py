@@ -154,6 +154,7 @@ def define(
         is_explicit = shards(layouts[0].explicit) > 1
         # Elsewhere there is no kernel to call, and XLA can split its own operations.
         is_auto = platform in _KERNEL_PLATFORMS and not target.exporting and auto.applies(ctx)
+        target = dataclasses.replace(target, is_partitioned=is_auto)
         if expand is not None and (is_explicit or is_auto):
             return _lowered(ctx, functools.partial(expand, **params), args)
         if partition is not None and all(math.prod(x.shape) != 0 for x in types):

@@ -1,5 +1,7 @@
 """Transposes a constant operand, for a product that contracts its rows, across its blocks."""
 
+import dataclasses
+
 import jax.numpy as jnp
 import numpy as np
 
@@ -22,7 +24,8 @@ def dequantize_transposed(
     per_row = post_scale is not None and post_scale.shape[1] != 1
     q = _as_array(operand, per_row)
     if q is None:
-        return operand.canonical((0,), (2,), (1,))
+        mn_major = None if operand.mn_major is None else not operand.mn_major
+        return dataclasses.replace(operand.canonical((0,), (2,), (1,)), mn_major=mn_major)
     dtype = np.dtype(jnp.bfloat16 if tolerance is Tolerance.LOOSE else jnp.float32)
     return Operand(
         bind_dequantize(q.mT, dtype, implementation, layout),

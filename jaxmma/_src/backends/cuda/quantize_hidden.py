@@ -1,21 +1,26 @@
-"""Computes a hidden layer or its halves' gradients, and quantizes them, in one kernel."""
+"""The quantizers that compute a hidden layer or its gradients, or gather rows, as they read."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxmma._src.backends import ffi
+from jaxmma._src.backends.cuda import routing as routing_kernels
 from jaxmma._src.backends.cuda.layers import NO_BUFFER
 from jaxmma._src.backends.cuda.products import table_type
+from jaxmma._src.backends.target import Target
 from jaxmma._src.core import formats
 from jaxmma._src.core.array import swap_shape_if
 from jaxmma._src.core.groups import ALIGNMENT, Groups
 from jaxmma._src.core.hidden import Hidden
 from jaxmma._src.core.product import QuantizeSpec
+from jaxmma._src.core.routing import Routing
 
 _AXES = (-1, -2)
 _AXIS_RESULTS = 4  # Data, scales, and two buffers that only a tensor scale needs.
+_GATHERED_FORMATS = ("mxfp8", "fp8_1x128", "fp8_128x128")
 
 
 def can_read(hidden: Hidden) -> bool:
@@ -41,24 +46,63 @@ def quantize_hidden(
     hidden: Hidden, groups: Groups | None, specs: Sequence[QuantizeSpec]
 ) -> list[jax.Array]:
     """For each spec, the data and scales of each array in turn."""
+    inputs = hidden.gate, hidden.up, ffi.or_empty(hidden.cotangent)
+    activation = ffi.activation(hidden.activation)
+    return _call("hidden", inputs, hidden.shape, hidden.count, groups, specs, activation=activation)
+
+
+def gathers(
+    target: Target,
+    x: jax.Array,
+    routing: Routing,
+    weights: jax.Array | None,
+    specs: Sequence[QuantizeSpec],
+) -> bool:
+    """Whether `quantize_copies` takes these."""
+    fits = x.dtype == jnp.bfloat16 and all(spec.format.name in _GATHERED_FORMATS for spec in specs)
+    return (
+        fits and routing_kernels.available(target) and routing_kernels.can_read(x, routing, weights)
+    )
+
+
+def quantize_copies(
+    x: jax.Array,
+    routing: Routing,
+    weights: jax.Array | None,
+    groups: Groups,
+    specs: Sequence[QuantizeSpec],
+) -> list[jax.Array]:
+    """The same for each row's token in x, times its choice's weight."""
+    inputs, attributes = routing_kernels.arguments(x, routing, weights)
+    return _call("copies", inputs, (1, groups.rows, x.shape[1]), 1, groups, specs, **attributes)
+
+
+def _call(
+    handler: str,
+    inputs: Sequence[jax.Array],
+    shape: tuple[int, ...],
+    count: int,
+    groups: Groups | None,
+    specs: Sequence[QuantizeSpec],
+    **attributes: Any,
+) -> list[jax.Array]:
+    """For a handler that makes `count` arrays of this shape from its inputs."""
     types = {axis: [NO_BUFFER] * _AXIS_RESULTS for axis in _AXES}
     for spec in specs:
-        types[spec.axis][:2] = leaf_types(hidden.gate.shape, groups, spec)
+        types[spec.axis][:2] = leaf_types(shape, groups, spec)
     table = NO_BUFFER if groups is None else table_type(groups, groups.capacity(ALIGNMENT))
     _, *results = jax.ffi.ffi_call(
-        "jaxmma_quantize_hidden", [table, *(types[-1] + types[-2]) * hidden.count]
+        f"jaxmma_quantize_{handler}", [table, *(types[-1] + types[-2]) * count]
     )(
-        hidden.gate,
-        hidden.up,
-        ffi.or_empty(hidden.cotangent),
+        *inputs,
         ffi.or_empty(None if groups is None else groups.sizes),
         ffi.or_empty(None),
-        activation=ffi.activation(hidden.activation),
+        **attributes,
         **ffi.axis_formats(specs),
     )
     starts = (
         (len(_AXES) * array + _AXES.index(spec.axis)) * _AXIS_RESULTS
         for spec in specs
-        for array in range(hidden.count)
+        for array in range(count)
     )
     return [leaf for start in starts for leaf in results[start : start + 2]]

@@ -25,6 +25,7 @@ from jaxmma._src.backends.cuda.roles import roles_refusal, shares_activations
 from jaxmma._src.backends.cuda.sm80 import DEQUANT_TILE, dequant_gemm
 from jaxmma._src.backends.kernel import Fusion, Kernel, Variant
 from jaxmma._src.backends.target import Target
+from jaxmma._src.core import codecs
 from jaxmma._src.core.formats import Element, ceil_div
 from jaxmma._src.core.operand import Operand, Sharing
 from jaxmma._src.core.product import Product, Side, Tolerance
@@ -56,6 +57,7 @@ def _hopper_gemm(
     run: Callable[[Product, Variant], jax.Array],
     refusal: Callable[[Product], str | None],
     element_bytes: int,
+    reads_unpadded: Callable[[Product], bool] = lambda product: False,
 ) -> Kernel:
     return Kernel(
         name,
@@ -68,6 +70,7 @@ def _hopper_gemm(
             tiles.available(product), product, element_bytes, target.sms
         ),
         grouped=True,
+        reads_unpadded=reads_unpadded,
     )
 
 
@@ -219,17 +222,31 @@ def _rows_of_tiles(product: Product) -> jax.Array:
     return jnp.sum(-(-rows // DEQUANT_TILE), dtype=jnp.int32)
 
 
+def _reads_mn_major(product: Product) -> bool:
+    """Whether the GEMM reads plain experts, or both sides of their wgrad, with K first."""
+    is_stored_so = product.is_unpadded or (product.rhs.mn_major and not product.is_k_grouped)
+    return bool(product.groups and is_stored_so) and product.tolerance is not Tolerance.HIGHEST
+
+
+def _mn_major(operand: Operand) -> Operand:
+    """A plain operand as [matrices, K, rows], in lines of whole vectors."""
+    return Operand(codecs.pad_last(operand.data.mT.astype(jnp.bfloat16), -operand.shape[1] % 8))
+
+
 def _run_bfloat16(product: Product, variant: Variant) -> jax.Array:
-    product = prepare(product)
+    handler, prepared = "sm90_bf16", prepare(product)
+    stored = prepared.operands
+    if _reads_mn_major(product):
+        lhs = _mn_major(product.lhs) if product.is_k_grouped else prepared.lhs
+        handler, stored = "sm90_bf16_mn_major", (lhs, _mn_major(product.rhs))
     workspace = [
         jax.ShapeDtypeStruct(
             (0,) if operand.is_plain else (*operand.shape[:2], chunked(product.k)), jnp.bfloat16
         )
-        for operand in product.operands
+        for operand in stored
     ]
-    return _call_tiled(
-        "sm90_bf16", product, variant, workspace, promote=product.tolerance is Tolerance.HIGHEST
-    )[0]
+    promote = product.tolerance is Tolerance.HIGHEST
+    return _call_tiled(handler, product, variant, workspace, stored=stored, promote=promote)[0]
 
 
 SM90_FP8 = Kernel(
@@ -257,6 +274,7 @@ SM90_BF16 = _hopper_gemm(
     _run_bfloat16,
     lambda product: require(product, product.fits_bfloat16, "values that bfloat16 can hold"),
     element_bytes=2,
+    reads_unpadded=_reads_mn_major,
 )
 SM90_DEQUANT_GEMM = dequant_gemm("sm90_dequant_gemm", "wgmma", availability.hopper)
 

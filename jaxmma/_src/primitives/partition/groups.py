@@ -1,5 +1,7 @@
 """How the groups of a ragged product divide among devices that split its rows."""
 
+import dataclasses
+
 import jax
 from jax import lax
 
@@ -29,4 +31,4 @@ def share(groups: Groups, split: Split) -> Groups:
     if groups.is_sorted:
         return groups.window(lax.axis_index(names(split)) * rows, rows, segments)
     sizes: jax.Array = groups.sizes[0] if segments == 1 else groups.sizes
-    return Groups(sizes, rows, groups.k_grouped, segments)
+    return dataclasses.replace(groups, sizes=sizes, rows=rows, segments=segments)

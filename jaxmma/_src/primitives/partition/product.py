@@ -133,7 +133,7 @@ def partition(
     result, pending = _result_factors(product), product.pending
     if (groups := product.groups) is not None:
         args.append(group_sharding.size_factors(groups, _grouped_factor(groups)))
-        sizes[_grouped_factor(groups)] += group_sharding.row_sizes(groups, groups.k_grouped)
+        sizes[_grouped_factor(groups)] += group_sharding.row_sizes(groups, groups.is_padded)
         sizes["experts"].append(1 if jax.tree.leaves(epilogue) else groups.count)
     if pending is not None:
         args.append((_batch_factor(product, pending.side), _ROWS[pending.side], "k"))
