@@ -21,6 +21,8 @@ SM100_INSTRUCTIONS = {
     ("grouped_gemm_kernel", 0): f"UTCQMMA{SM100_SCALES}",
     ("grouped_gemm_kernel", 2): f"UTCOMMA{SM100_SCALES}",
     ("grouped_gemm_kernel", 3): r"UTCQMMA\b",
+    ("grouped_gemm_kernel", 4): r"UTCQMMA\b",
+    ("grouped_gemm_kernel", 5): r"UTCHMMA\b",
 }
 SM100_SHARED_BYTES = 228 * 1024  # With the 1 KB that the system reserves, which SHARED counts.
 

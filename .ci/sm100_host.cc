@@ -12,9 +12,14 @@ void __syncthreads();
 void __syncwarp(unsigned = 0);
 template <class T>
 T __ldg(const T*);
+float __shfl_sync(unsigned, float, int);
 namespace cutlass::arch {
 int SmId();
 }
+
+// Except `WarpSums::row` and `column`, for the thread that is set here.
+uint3 current_thread;
+#define threadIdx current_thread
 
 #include "cuda/sm100/gemm/grouped_config.cuh"
 
@@ -47,12 +52,13 @@ T* address(int number) {
   return reinterpret_cast<T*>(uintptr_t(number) << 40);
 }
 
-// An operand as a QuantizedArray stores it.
+// An operand as a QuantizedArray stores it, or as it is decoded to bfloat16.
 Operand stored(Kind kind, Element element, int rows, int k, int number, int block_rows = 1) {
-  const int block = block_length(kind), blocks = ceil_div(k, block);
+  const bool plain = kind == Kind::kBfloat16;
+  const int block = plain ? 8 : block_length(kind), blocks = ceil_div(k, block);
   const int64_t row_bytes = int64_t(blocks) * block * traits(element).bits / 8;
   return {address(number),
-          address(number + 1),
+          plain ? nullptr : address(number + 1),
           nullptr,
           {element, scale_type(kind), block_rows, block},
           row_bytes,
@@ -63,9 +69,9 @@ Operand stored(Kind kind, Element element, int rows, int k, int number, int bloc
 }
 
 Problem problem_for(Kind kind, Element lhs, Element rhs, Shape shape, Groups groups = {}) {
-  const bool tiled = kind != Kind::kBlockFp8;
+  const bool tiled = has_tiled_scales(kind);
   const Product product{stored(kind, lhs, shape.m, shape.k, 1),
-                        stored(kind, rhs, shape.n, shape.k, 3, tiled ? 1 : kSquareBlock),
+                        stored(kind, rhs, shape.n, shape.k, 3, rhs_block_rows(kind)),
                         {address(5), Element::kBfloat16, shape.batch, shape.m, shape.n},
                         shape.k};
   auto workspace = [&](const Operand& operand, int number) {
@@ -191,9 +197,9 @@ void check_piece(const Problem& problem, Piece piece) {
   CHECK(Kernel::can_implement(unpadded) == (k == piece.k));
 }
 
-// `TileTarget` takes a fragment to be neighbouring columns of one row.
+// `TileTarget` takes a fragment to be neighbouring columns of one row, or a share of `WarpSums`.
 template <class Kernel>
-void check_fragments() {
+void check_fragments(bool squares = false) {
   using namespace cute;
   using Part = typename Kernel::EpilogueTile;
   using Mainloop = typename Kernel::CollectiveMainloop;
@@ -211,8 +217,17 @@ void check_fragments() {
     for (int i = 0; i < size(coordinates); ++i) {
       const auto first = coordinates(i / count * count), here = coordinates(i);
       const int row = get<0>(here), column = get<1>(here);
-      CHECK(row == get<0>(first) && column == get<1>(first) + i % count);
-      CHECK(get<1>(first) % kGroup == 0);
+      if (squares) {
+        const auto corner = thread_coordinates(tile, Part{}, copy, thread / 32 * 32)(i - i % count);
+        const int band = i % count / WarpSums::kPerBand, place = i % WarpSums::kPerBand;
+        current_thread.x = thread;
+        CHECK(count == WarpSums::kBands * WarpSums::kPerBand && get<1>(corner) % kGroup == 0);
+        CHECK(row == get<0>(corner) + WarpSums::row(band, place));
+        CHECK(column == get<1>(corner) + WarpSums::column(place));
+      } else {
+        CHECK(row == get<0>(first) && column == get<1>(first) + i % count);
+        CHECK(get<1>(first) % kGroup == 0);
+      }
       ++visits.at(row * size<1>(tile) + column);
     }
   }
@@ -268,38 +283,33 @@ const uint8_t* end_of_map(const Copy& copy, const Element* data, Layout layout, 
   return reinterpret_cast<const uint8_t*>(data) + bytes;
 }
 
-// One operand of one group, as CUTLASS sees it.
-template <class Data, class Strides, class Scales, class Layout>
-struct View {
-  Data data;
-  Strides strides;
-  Scales scales;
-  Layout layout;
-};
-template <class... T>
-View(T...) -> View<T...>;
-
-// `own` is the group's rows and its share of the piece, and `tile` its first row of scale tiles.
-template <Kind kKind, class Seen, class Map, class ScaleMap>
-void check_operand(Seen seen, const Map& map, const ScaleMap& scale_map, const Operand& operand,
-                   Workspace workspace, ScaleTiles room, int matrices, Piece piece, int matrix,
-                   Span own, int64_t tile) {
+// `own` is the group's rows and its share of the piece.
+template <Kind kKind, class Strides, class Map>
+void check_group_elements(const void* data, Strides strides, const Map& map, const Operand& operand,
+                          Workspace workspace, Piece piece, int matrix, Span own) {
   using namespace cute;
-  constexpr int kBits = element_bits(kKind), kBlock = block_length(kKind);
+  constexpr int kBits = element_bits(kKind);
   const int64_t row_bytes = workspace.data ? padded_row_bytes(kKind, piece.k) : operand.row_bytes;
   const uint8_t* base = workspace.data ? workspace.data : operand.data;
   const int64_t start = own.start - (workspace.data ? piece.start : 0);
   const uint8_t* first =
       base + (int64_t(matrix) * operand.rows + own.row) * row_bytes + start * kBits / 8;
-  CHECK(static_cast<const void*>(seen.data) == first);
-  CHECK(get<0>(seen.strides) * kBits == row_bytes * 8 && (start + own.k) * kBits <= row_bytes * 8);
-  const auto elements = make_layout(make_shape(own.rows, own.k, _1{}), seen.strides);
+  CHECK(data == first);
+  CHECK(get<0>(strides) * kBits == row_bytes * 8 && (start + own.k) * kBits <= row_bytes * 8);
+  const auto elements = make_layout(make_shape(own.rows, own.k, _1{}), strides);
   CHECK(end_of_map(map, first, elements, kBits) ==
         first + (own.rows - 1) * row_bytes + own.k * kBits / 8);
+}
 
+// `tile` is the group's first row of scale tiles.
+template <Kind kKind, class Scale, class Layout, class ScaleMap>
+void check_group_scales(const Scale* scales, Layout layout, const ScaleMap& scale_map,
+                        const Operand& operand, Workspace workspace, ScaleTiles room, int matrices,
+                        Piece piece, int matrix, Span own, int64_t tile) {
+  constexpr int kBlock = block_length(kKind);
   const ScaleTiles tiles(kKind, operand.rows, piece.k);
   auto scale_at = [&](int row, int i) -> const void* {
-    if constexpr (kKind == Kind::kBlockFp8) {
+    if constexpr (has_float_scales(kKind)) {
       return static_cast<const float*>(operand.scales) +
              operand.first_scale(matrix, own.row + row) + (own.start + i) / kBlock;
     } else {
@@ -309,14 +319,13 @@ void check_operand(Seen seen, const Map& map, const ScaleMap& scale_map, const O
   };
   bool same = true;
   for (int row : some_of(own.rows, 7)) {
-    for (int i : some_of(own.k, 47))
-      same &= seen.scales + seen.layout(row, i, 0) == scale_at(row, i);
+    for (int i : some_of(own.k, 47)) same &= scales + layout(row, i, 0) == scale_at(row, i);
   }
   CHECK(same);
-  if constexpr (kKind == Kind::kBlockFp8) {  // The layout's shape alone limits the loads.
-    CHECK(seen.scales + cosize(seen.layout) - 1 == scale_at(own.rows - 1, own.k - 1));
+  if constexpr (has_float_scales(kKind)) {  // The layout's shape alone limits the loads.
+    CHECK(scales + cute::cosize(layout) - 1 == scale_at(own.rows - 1, own.k - 1));
   } else {
-    const uint8_t* end = end_of_map(scale_map, seen.scales, seen.layout, 8);
+    const uint8_t* end = end_of_map(scale_map, scales, layout, 8);
     const int64_t last =
         static_cast<const uint8_t*>(scale_at(own.rows - 1, own.k - 1)) - workspace.scales;
     CHECK(end - workspace.scales == (last / ScaleTiles::kBytes + 1) * ScaleTiles::kBytes);
@@ -357,7 +366,7 @@ void check_list(const Problem& problem, const std::vector<Span>& spans, Piece pi
   }
 
   const auto& loads = arrays.loads;
-  if constexpr (kKind != Kind::kNvfp4) {
+  if constexpr (element_bits(kKind) == 8) {
     CHECK(int(loads.runtime_data_type_a) == (lhs.encoding.element == Element::kE5M2));
     CHECK(int(loads.runtime_data_type_b) == (rhs.encoding.element == Element::kE5M2));
   }
@@ -376,21 +385,26 @@ void check_list(const Problem& problem, const std::vector<Span>& spans, Piece pi
     const int64_t tile = divides_rows(groups) ? first_scale_tile(i, span.row) : 0;
     CHECK(tile >= free_tile);
     if (divides_rows(groups)) free_tile = tile + ceil_div(m, ScaleTiles::kRows);
-    const auto& scale_maps = [&] {
-      if constexpr (kKind == Kind::kBlockFp8) {
-        return std::pair(0, 0);
-      } else {
-        return std::pair(maps.tma_load_sfa, maps.tma_load_sfb);
-      }
-    }();
-    check_operand<kKind>(View{loads.ptr_A[i], loads.dA[i], loads.ptr_SFA[i], loads.layout_SFA[i]},
-                         maps.tma_load_a, scale_maps.first, lhs, problem.lhs,
-                         lhs_scale_tiles(problem), lhs_matrices(out, groups), piece,
-                         span.lhs_matrix, {0, 0, 0, span.row, m, start, length}, tile);
-    check_operand<kKind>(View{loads.ptr_B[i], loads.dB[i], loads.ptr_SFB[i], loads.layout_SFB[i]},
-                         maps.tma_load_b, scale_maps.second, rhs, problem.rhs,
-                         rhs_scale_tiles(problem), rhs_matrices(out, groups), piece,
-                         span.rhs_matrix, {0, 0, 0, 0, n, start, length}, 0);
+    const Span rows{0, 0, 0, span.row, m, start, length}, columns{0, 0, 0, 0, n, start, length};
+    check_group_elements<kKind>(loads.ptr_A[i], loads.dA[i], maps.tma_load_a, lhs, problem.lhs,
+                                piece, span.lhs_matrix, rows);
+    check_group_elements<kKind>(loads.ptr_B[i], loads.dB[i], maps.tma_load_b, rhs, problem.rhs,
+                                piece, span.rhs_matrix, columns);
+    if constexpr (kKind != Kind::kBfloat16) {
+      const auto& scale_maps = [&] {
+        if constexpr (has_float_scales(kKind)) {
+          return std::pair(0, 0);
+        } else {
+          return std::pair(maps.tma_load_sfa, maps.tma_load_sfb);
+        }
+      }();
+      check_group_scales<kKind>(loads.ptr_SFA[i], loads.layout_SFA[i], scale_maps.first, lhs,
+                                problem.lhs, lhs_scale_tiles(problem), lhs_matrices(out, groups),
+                                piece, span.lhs_matrix, rows, tile);
+      check_group_scales<kKind>(loads.ptr_SFB[i], loads.layout_SFB[i], scale_maps.second, rhs,
+                                problem.rhs, rhs_scale_tiles(problem), rhs_matrices(out, groups),
+                                piece, span.rhs_matrix, columns, 0);
+    }
 
     const TileTarget target(list.gemms(), typename Kernel::CtaShape_MNK{},
                             cute::make_coord(0, 0, 0, i));
@@ -438,13 +452,13 @@ void check_groups(Element lhs, Element rhs, Division division, const std::vector
 
 template <Kind kKind>
 void check_grouped_kind(std::initializer_list<std::pair<Element, Element>> pairs) {
-  check_fragments<GroupedKernel<kKind>>();
+  check_fragments<GroupedKernel<kKind>>(kKind == Kind::kRowBlockFp8);
   typename GroupedKernel<kKind>::MainloopParams maps;
   std::memset(&maps, 0xFF, sizeof maps);
   CHECK(mend_grouped_maps<kKind>(maps));
   check_map(maps.tma_load_a, true);
   check_map(maps.tma_load_b, true);
-  if constexpr (kKind != Kind::kBlockFp8) {
+  if constexpr (has_tiled_scales(kKind)) {
     check_map(maps.tma_load_sfa, true);
     check_map(maps.tma_load_sfb, true);
   }
@@ -458,7 +472,7 @@ void check_grouped_kind(std::initializer_list<std::pair<Element, Element>> pairs
                                                      {{16000, 0, 35000, 300, 14000, 7}, 66000}};
   for (const auto& [lhs, rhs] : pairs) {
     for (Division division : {Division::kBatch, Division::kRows, Division::kK}) {
-      if (division == Division::kBatch && kKind != Kind::kBlockFp8) continue;
+      if (division == Division::kBatch && has_tiled_scales(kKind)) continue;
       for (const auto& [sizes, rows] : kSizes) {
         for (auto [n, k] : {std::pair{1, 1}, {131, 301}, {512, 4096}, {9, 16384 + 33}}) {
           subject = "kind, elements, division, groups, rows and shape";
@@ -486,6 +500,8 @@ int main() {
   check_grouped_kind<Kind::kMxfp8>({{E::kE4M3, E::kE5M2}, {E::kE2M1, E::kE2M1}});
   check_grouped_kind<Kind::kNvfp4>({{E::kE2M1, E::kE2M1}});
   check_grouped_kind<Kind::kBlockFp8>({{E::kE5M2, E::kE4M3}});
+  check_grouped_kind<Kind::kRowBlockFp8>({{E::kE4M3, E::kE5M2}});
+  check_grouped_kind<Kind::kBfloat16>({{E::kBfloat16, E::kBfloat16}});
   std::printf("%d checks of the sm_100 GEMM's arguments, %d failures\n", checks, failures);
   return failures != 0;
 }

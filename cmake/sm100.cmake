@@ -15,9 +15,9 @@ if(JAXMMA_CUTLASS_INCLUDE_DIR)
   endif()
   add_kernels(sm100_gemms SOURCES ffi/cuda/sm100/gemm/*.cu ARCHITECTURES ${family})
   target_include_directories(sm100_gemms SYSTEM PRIVATE "${JAXMMA_CUTLASS_INCLUDE_DIR}")
-  # At its highest level, ptxas overlaps so many loads from tensor memory that this one spills.
+  # At its usual levels, ptxas overlaps so many loads from tensor memory that these two spill.
   set_source_files_properties(ffi/cuda/sm100/gemm/grouped_block_fp8.cu
-    PROPERTIES COMPILE_OPTIONS -Xptxas=-O2)
+    PROPERTIES COMPILE_OPTIONS -Xptxas=-O2,--register-usage-level=0)
   target_compile_definitions(_cuda PRIVATE JAXMMA_HAS_SM100)
 
   # One of these runs for each 8 GiB of memory. Only Ninja has job pools.

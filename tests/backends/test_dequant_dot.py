@@ -14,16 +14,13 @@ import numpy as np
 import pytest
 
 import families
-import groups
 import jaxmma
 import machine
 import oracle
-from jaxmma._src.backends import debug, planner
+from jaxmma._src.backends import planner
 from jaxmma._src.backends.cuda import dequant_dot, sm80
 from jaxmma._src.backends.xla.dot import xla_dot
-from jaxmma._src.backends.xla.tile_loop import loop_over_tiles
-from jaxmma._src.ops import ragged
-from problems import Problem, Side, assert_none, case_id, check_all
+from problems import Problem, Side, case_id, check_all
 
 ROUTE = dequant_dot.SM80_DEQUANT_DOT.name
 BLOCK_FP8 = ("fp8_1x128", "fp8_128x128")
@@ -35,10 +32,6 @@ def route(monkeypatch):
     fallbacks = []
 
     def exact(product, variant):
-        if product.groups is not None:
-            rows = product.groups.sizes.any()
-            jax.debug.callback(lambda rows: fallbacks.extend([True] * int(rows)), rows)
-            return loop_over_tiles(product, lambda tile: xla_dot(tile, "cpu"))
         jax.debug.callback(lambda: fallbacks.append(True))
         return xla_dot(product, "cpu")
 
@@ -125,75 +118,6 @@ def test_a_long_odd_k_is_added_in_pieces(route):
     Problem.drawn(("mxfp8", "mxfp4"), (4, 16, 33001), "positive").check()
 
 
-def check_groups(problem, named_sizes):
-    """On a CPU the planner sees only M tiles, so this calls the route itself."""
-    operands = (problem.lhs.value, problem.rhs.value)
-
-    @jax.jit
-    def run(sizes):
-        with mock.patch.object(ragged, "bind_dot", lambda p, *_, **__: dequant_dot._run(p, ())):
-            return problem.call(*operands, sizes)
-
-    assert_none(
-        {
-            name: groups.by_group(run(sizes), problem.reference(sizes), problem.bound, sizes)
-            for name, sizes in named_sizes.items()
-        }
-    )
-
-
-@pytest.mark.native
-@pytest.mark.parametrize(
-    "kinds", [BLOCK_FP8[::-1], ("nvfp4", "nvfp4"), ("bfloat16", "mxfp4")], ids=case_id
-)
-def test_groups_in_batches_of_m_tiles(route, monkeypatch, kinds):
-    monkeypatch.setattr(dequant_dot, "BUFFER_BYTES", 4 * 2 * 136 * 301)
-    monkeypatch.setattr(dequant_dot, "_TILE_HEIGHTS", [64])
-    with mock.patch.object(dequant_dot, "_multiply", wraps=dequant_dot._multiply) as multiply:
-        check_groups(groups.Problem.drawn(kinds, (5, 400, 136, 301)), groups.awkward_sizes(5, 400))
-    assert [call.args[0].shape[0] for call in multiply.call_args_list] == [4, 3]
-    jax.effects_barrier()
-    assert not route
-
-
-@pytest.mark.native
-def test_groups_too_wide_for_float16_take_the_exact_gemm(route):
-    x, w = families.gaussian((100, 256)), families.gaussian((3, 72, 256), 1)
-    x[:, :128] *= 2.0**-40
-    w[..., 128:] *= 2.0**-40
-    check_groups(groups.Problem.rounded(BLOCK_FP8, x, w), {"": np.int32([60, 0, 30])})
-    jax.effects_barrier()
-    assert route
-
-
-@pytest.mark.filterwarnings("ignore::jaxmma.SlowPathWarning")
-@pytest.mark.parametrize(
-    ("gpu", "formats", "tokens", "kernel"),
-    [
-        ("A100", BLOCK_FP8, 32, "sm80_weight_only"),
-        ("A100", BLOCK_FP8, 33, "sm80_dequant_gemm"),
-        ("A100", BLOCK_FP8, 4096, ROUTE),
-        ("A100", (None, "mxfp4"), 1024, "sm80_dequant_gemm"),
-        ("A100", (None, "mxfp4"), 2048, ROUTE),
-        ("B200", (None, "mxfp4"), 2048, ROUTE),
-        ("L4", (None, "mxfp4"), 4096, "sm80_dequant_gemm"),
-    ],
-    ids=case_id,
-)
-def test_experts_take_it_with_many_tokens_each(pretend_gpu, gpu, formats, tokens, kernel):
-    pretend_gpu(gpu, ("80", "89", "100"))
-
-    def layer(x, w, sizes):
-        x = x if formats[0] is None else jaxmma.quantize(x, formats[0])
-        return jaxmma.ragged_scaled_dot(x, jaxmma.quantize(w, formats[1], 1), sizes)
-
-    shapes = (8 * tokens, 4096), (8, 4096, 4096)
-    operands = (jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in shapes)
-    program = machine.lower_for_cuda(layer, *operands, np.ones(8, np.int32))
-    assert machine.products(program)[-1].removesuffix("_grouped") == kernel
-    assert "stablehlo.case" not in program.as_text(), "the host would wait for its branch"
-
-
 def stored(format, n, k):
     return jax.eval_shape(
         lambda w: jaxmma.quantize(w, format, 0), jax.ShapeDtypeStruct((k, n), jnp.bfloat16)
@@ -214,8 +138,7 @@ def test_the_few_token_kernel_hands_over_once(pretend_gpu, format, recipe):
 
 
 @pytest.mark.parametrize("kinds", [BLOCK_FP8, ("mxfp8", "mxfp4")], ids=case_id)
-@pytest.mark.parametrize("grouped", [False, True])
-def test_it_lowers_inside_shard_map(pretend_gpu, monkeypatch, kinds, grouped):
+def test_it_lowers_inside_shard_map(pretend_gpu, monkeypatch, kinds):
     """The loop's carry and both branches must vary along the same axes."""
     pretend_gpu("A100")
     monkeypatch.setattr(dequant_dot, "BUFFER_BYTES", 2**18)
@@ -229,11 +152,7 @@ def test_it_lowers_inside_shard_map(pretend_gpu, monkeypatch, kinds, grouped):
     )
     def layer(x, w):
         x = jaxmma.quantize(x, kinds[0])
-        if not grouped:
-            return jaxmma.scaled_dot(x, jaxmma.quantize(w, kinds[1], 0))
-        with debug.pin_kernel(ROUTE):
-            experts = jaxmma.quantize(w.reshape(1, *w.shape).repeat(2, 0), kinds[1], 1)
-            return jaxmma.ragged_scaled_dot(x, experts, np.int32([5, 7]))
+        return jaxmma.scaled_dot(x, jaxmma.quantize(w, kinds[1], 0))
 
     operands = (jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in ((2048, 512), (512, 4096)))
     with jax.sharding.use_abstract_mesh(mesh):

@@ -2,7 +2,6 @@
 
 import functools
 import pathlib
-import warnings
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +11,8 @@ import jaxmma
 import machine
 from jaxmma._src.backends import planner
 from jaxmma._src.core.recipe import PRESETS
+
+pytestmark = pytest.mark.filterwarnings("error::jaxmma.SlowPathWarning")
 
 PAGE = pathlib.Path(__file__).parents[2] / "docs" / "hardware.md"
 BUILD = ("80", "86", "89", "90a", "100", "120")
@@ -32,8 +33,7 @@ ROUTES = {
     "sm100_block_scaled": "narrow",
     **dict.fromkeys(("sm100_fp8", "sm120_fp4", "sm120_mx", "sm120_fp8"), "narrow"),
     **dict.fromkeys(("sm80_weight_only", "sm90_stream"), "packed"),
-    **dict.fromkeys(("sm80_dequant_dot", "sm90_bf16"), "16-bit"),
-    "sm80_dequant_gemm": "slow",
+    **dict.fromkeys(("sm80_dequant_dot", "sm80_bf16", "sm90_bf16", "sm100_bf16"), "16-bit"),
 }
 
 
@@ -79,17 +79,13 @@ def routes(pretend_gpu, monkeypatch):
     def routes(gpu, recipe, function, *args):
         pretend_gpu(gpu, BUILD)
         chosen.clear()
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", jaxmma.SlowPathWarning)
-            program = machine.lower_for_cuda(function, *args)
+        program = machine.lower_for_cuda(function, *args)
+        assert chosen <= set(ROUTES)
         calls = " ".join(machine.handlers(program)).replace("dequantize", "sm80_dequant_dot")
         # A layer is planned whole, and again in parts if its kernel cannot fuse them.
         found = {ROUTES[kernel] for kernel in chosen if kernel in calls}
-        assert found and planner.XLA not in chosen
-        warned = [str(w.message) for w in caught if w.category is jaxmma.SlowPathWarning]
-        assert bool(warned) == ("slow" in found), warned
-        missed = has_tensor_cores(gpu, recipe) and found & {"16-bit", "slow"}
-        return ("**{}**" if missed else "{}").format(" + ".join(sorted(found)))
+        assert found and not (has_tensor_cores(gpu, recipe) and "16-bit" in found), (gpu, chosen)
+        return " + ".join(sorted(found))
 
     return routes
 

@@ -44,7 +44,8 @@ ROUTES = [
     ("H100", ("bfloat16", "fp8_128x128"), None, "sm90_bf16"),
     ("H100", ("fp8_1x128", "fp8_128x128"), "highest", "sm90_dequant_gemm"),
     ("A100", ("mxfp8", "mxfp4"), None, "sm80_dequant_dot"),
-    ("A40", ("fp8_1x128", "fp8_128x128"), "highest", "sm80_dequant_gemm"),
+    ("A40", ("fp8_1x128", "fp8_128x128"), "highest", "sm80_bf16"),
+    ("A40", ("float16", "mxfp4"), "highest", "sm80_dequant_gemm"),
 ]
 
 
@@ -52,7 +53,7 @@ ROUTES = [
 @pytest.mark.parametrize(("gpu", "kinds", "precision", "kernel"), ROUTES, ids=case_id)
 def test_lowering_and_explain_agree(pretend_gpu, gpu, kinds, precision, kernel):
     pretend_gpu(gpu)
-    with warns_if_slow(kernel):
+    with warns_if_slow(gpu, kernel):
         program = lowered(kinds, precision=precision)
     assert products(program) == [kernel]
     plan = jaxmma.explain(*operands(kinds), precision=precision)
@@ -82,10 +83,10 @@ SM100 = "sm100_block_scaled"
         ("B200", ("mxfp6_e3m2", "mxfp4"), None, SM100),
         ("GB200", ("fp8_row", "fp8_tensor"), None, SM100),
         ("B300", ("nvfp4", "nvfp4_16x16"), None, SM100),
-        ("B200", ("mxfp8", "mxfp8"), "highest", "sm80_dequant_gemm"),
+        ("B200", ("mxfp8", "mxfp8"), "highest", "sm80_bf16"),
         ("B200", ("fp8_1x128", "fp8_128x128"), None, "sm100_fp8"),
         ("B300", ("fp8_128x128", "fp8_1x128"), None, "sm100_fp8"),
-        ("B200", ("fp8_1x128", "fp8_1x128"), None, "sm80_dequant_dot"),
+        ("B200", ("fp8_1x128", "fp8_1x128"), None, "sm100_fp8"),
         ("B200", ("bfloat16", "nvfp4"), None, "sm80_dequant_dot"),
         ("GeForce RTX 5090", ("nvfp4", "nvfp4"), None, "sm120_fp4"),
         ("GeForce RTX 5090", ("mxfp6_e2m3", "mxfp4"), None, "sm120_mx"),
@@ -98,7 +99,7 @@ SM100 = "sm100_block_scaled"
 )
 def test_each_gpu_gets_its_kernel_from_a_full_build(pretend_gpu, gpu, kinds, precision, kernel):
     pretend_gpu(gpu, ALL)
-    with warns_if_slow(kernel):
+    with warns_if_slow(gpu, kernel):
         assert products(lowered(kinds, precision=precision)) == [kernel]
     assert jaxmma.explain(*operands(kinds), precision=precision).kernel == kernel
 
@@ -195,8 +196,9 @@ def test_the_slow_gemm_is_silent_when_it_is_pinned_or_the_product_is_small(prete
     pretend_gpu("A100")
     with debug.pin_kernel("sm80_dequant_gemm"):
         assert handlers(lowered(("mxfp8", "mxfp8"))) == ["sm80_dequant_gemm"]
-    q = jax.eval_shape(lambda: jaxmma.quantize(jnp.ones((512, 512)), "mxfp8"))
-    small = lower_for_cuda(lambda q: jaxmma.scaled_dot(q, q.mT, precision="highest"), q)
+    x = jax.ShapeDtypeStruct((512, 512), jnp.float32)
+    q = jax.eval_shape(lambda x: jaxmma.quantize(x, "mxfp8", 0), x)
+    small = lower_for_cuda(functools.partial(jaxmma.scaled_dot, precision="highest"), x, q)
     assert handlers(small) == ["sm80_dequant_gemm"]
 
 

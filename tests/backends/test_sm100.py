@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from unittest import mock
 
 import jax
 import numpy as np
@@ -17,13 +18,13 @@ from jaxmma._src.backends.cuda import availability, sm100
 from jaxmma._src.backends.target import default_target
 from jaxmma._src.backends.verify import first_use
 from jaxmma._src.core.formats import Element, ScaleType
-from jaxmma._src.core.groups import Groups
 from jaxmma._src.core.operand import Operand
 from jaxmma._src.core.product import Product, Tolerance
 from problems import TIGHT, Problem, Side, assert_none, case_id, violation
 
-NAME, FP8, MODEL = "sm100_block_scaled", "sm100_fp8", "sm100_model"
-BLOCK_FP8 = ("fp8_1x128", "fp8_128x128")
+NAME, FP8, BF16, MODEL = "sm100_block_scaled", "sm100_fp8", "sm100_bf16", "sm100_model"
+RUNS = {NAME: sm100.run_block_scaled, FP8: sm100.run_fp8, BF16: sm100.run_bfloat16}
+BLOCK_FP8, ROW_BLOCKS = ("fp8_1x128", "fp8_128x128"), ("fp8_1x128", "fp8_1x128")
 
 
 def accepts(problem, name=NAME):
@@ -52,19 +53,29 @@ def test_what_it_accepts(kinds, accepted):
 
 
 @pytest.mark.parametrize(
-    ("kinds", "dense", "ragged"),
+    ("kinds", "grouped", "swapped", "rhs_height"),
     [
-        (BLOCK_FP8, True, True),
-        (("fp8_row", "fp8_128x128"), True, True),
-        (("fp8_128x128", "fp8_1x128"), True, False),
-        (("fp8_1x128", "fp8_1x128"), False, False),
-        (("fp8_1x128", "mxfp8"), False, False),
+        (BLOCK_FP8, False, False, 128),
+        (("fp8_1x128", "fp8_row"), True, False, 128),
+        (BLOCK_FP8[::-1], False, True, 128),
+        (BLOCK_FP8[::-1], True, False, 1),
+        (ROW_BLOCKS, False, False, 1),
     ],
     ids=case_id,
 )
-def test_what_block_fp8_accepts(kinds, dense, ragged):
-    assert accepts(Problem.drawn(kinds, (8, 8, 256)), FP8) == dense
-    assert accepts(groups.Problem.drawn(kinds, (2, 8, 8, 256)), FP8) == ragged
+def test_block_fp8_has_column_scales_only_if_it_must(kinds, grouped, swapped, rhs_height):
+    shape = (2, 8, 16, 256)
+    product = (
+        groups.Problem.drawn(kinds, shape).product
+        if grouped
+        else Problem.drawn(kinds, shape).product()
+    )
+    with mock.patch.object(sm100, "call", wraps=sm100.call) as call:
+        out = jax.eval_shape(lambda product: sm100.run_fp8(FP8, product, ()), product)
+    seen = call.call_args.args[1]
+    assert out.shape == product.shape
+    assert seen.shape[1:] == ((16, 8) if swapped else (8, 16))
+    assert [operand.block[1] for operand in seen.operands] == [1, rhs_height]
 
 
 def abstract_mxfp8(batch, rows, k):
@@ -93,7 +104,7 @@ def test_it_refuses_what_cutlass_cannot_index(largest, too_large):
 
 
 def kernel_for(product):
-    return FP8 if ScaleType.FLOAT32 in (x.scale_type for x in product.operands) else NAME
+    return next((name for name in RUNS if not planner.KERNELS[name].refusal(product)), NAME)
 
 
 @pytest.fixture
@@ -103,8 +114,7 @@ def model(monkeypatch):
         pytest.skip(reason)
 
     def run(product, variant):
-        own = sm100.run_fp8 if kernel_for(product) == FP8 else sm100.run_block_scaled
-        return own(MODEL, product, variant)
+        return RUNS[kernel_for(product)](MODEL, product, variant)
 
     kernel = dataclasses.replace(
         planner.KERNELS[NAME],
@@ -192,6 +202,9 @@ def check(problems):
         (("fp8_128x128", "fp8_128x128"), "float32", (2, 131, 133, 256)),
         (("fp8_row", "fp8_128x128"), "float32", (2, 70, 131, 301)),
         (("fp8_1x128", "fp8_row"), "bfloat16", (2, 70, 131, 301)),
+        (ROW_BLOCKS, "bfloat16", (2, 70, 131, 301)),
+        (ROW_BLOCKS, "float32", (131, 72, 640)),
+        (("bfloat16", "nvfp4"), "float32", (2, 3, 19, 16384 + 33)),
     ],
     ids=case_id,
 )
@@ -250,6 +263,9 @@ def check_ragged(problem, named_sizes):
         (("mxfp8", "mxfp6_e2m3"), "float32", (4, 300, 9, 16384 + 33)),
         (BLOCK_FP8, "bfloat16", (4, 300, 264, 301)),
         (("fp8_128x128", "fp8_128x128"), "float32", (4, 300, 131, 256)),
+        (("fp8_row", "fp8_1x128"), "float16", (4, 300, 67, 301)),
+        (("bfloat16", "nvfp4"), "bfloat16", (4, 300, 136, 301)),
+        (("mxfp8", "fp8_128x128"), "float32", (4, 300, 9, 16384 + 33)),
     ],
     ids=case_id,
 )
@@ -268,33 +284,19 @@ def test_negative_e4m3_scales_in_groups_of_rows(model):
     check_ragged(groups.Problem(Side.of(lhs), Side.of(rhs, -2)), groups.awkward_sizes(4, 300))
 
 
-def weight_gradient(kinds, sizes, rows, m, n):
-    """A K-grouped product with a post-scale for each group and row, and its answer."""
-    padded = Groups(sizes, rows, k_grouped=True)
-    lengths = [own.stop - own.start for own in groups.spans(sizes, rows)]
-    firsts = np.cumsum([0, *(-(-length // 128) * 128 for length in lengths)])
-    place = np.arange(padded.padded_rows)
-    own = (firsts[:-1, None] <= place) & (place < (firsts[:-1] + lengths)[:, None])
-
-    rng, operands, values = np.random.default_rng(0), [], []
-    for kind, x in zip(kinds, families.operands("gaussian", (1, m, n, len(place))), strict=True):
-        encoded = oracle.quantize(x * own.any(0), kind)
-        if kind == "nvfp4":
-            encoded = dataclasses.replace(encoded, tensor_scale=np.ones_like(encoded.tensor_scale))
-            encoded.scales[0, 2, ::3] |= 0x80
-        post_scale = rng.uniform(0.5, 2, (len(sizes), x.shape[1], 1)).astype(np.float32)
-        operand = Operand.stored(encoded.array(-1))
-        operands.append(dataclasses.replace(operand, post_scale=post_scale))
-        values.append(encoded.values(np.float64) * post_scale * own[:, None])
-    product = Product(*operands, Tolerance.TIGHT, np.dtype("float32"), padded)
-    return product, values[0] @ values[1].mT
-
-
 @pytest.mark.gpu
 @pytest.mark.memcheck
 @pytest.mark.parametrize(
     "kinds",
-    [("mxfp8", "mxfp8_e5m2"), ("mxfp4", "mxfp4"), ("nvfp4", "nvfp4"), BLOCK_FP8, BLOCK_FP8[::-1]],
+    [
+        ("mxfp8", "mxfp8_e5m2"),
+        ("mxfp4", "mxfp4"),
+        ("nvfp4", "nvfp4"),
+        BLOCK_FP8,
+        BLOCK_FP8[::-1],
+        ROW_BLOCKS,
+        ("nvfp4", "mxfp8"),
+    ],
     ids=case_id,
 )
 def test_groups_along_k(model, kinds):
@@ -302,10 +304,10 @@ def test_groups_along_k(model, kinds):
     long = np.int32([16000, 0, 35000, 300, 14000, 7])
     cases = [(sizes, 300, 131, 136) for sizes in groups.awkward_sizes(4, 300).values()]
     violations = {}
-    for kernel in kernels(weight_gradient(kinds, *cases[0])[0]):
+    for kernel in kernels(groups.weight_gradient(kinds, *cases[0])[0]):
         run = jax.jit(functools.partial(planner.KERNELS[kernel].run, variant=()))
         for case in (*cases, (long, 66000, 9, 19)):
-            product, expected = weight_gradient(kinds, *case)
+            product, expected = groups.weight_gradient(kinds, *case)
             for group, pair in enumerate(zip(np.asarray(run(product)), expected, strict=True)):
                 violations[f"{kernel} {case[0]} {group}"] = violation(*pair, TIGHT)
     assert_none(violations)
@@ -321,19 +323,22 @@ def test_the_model_passes_the_first_use_check(model, monkeypatch):
         Problem.drawn(BLOCK_FP8, (72, 72, 256)).product(),
         groups.Problem.drawn(BLOCK_FP8, (2, 72, 72, 256)).product,
         groups.Problem.drawn(("nvfp4", "nvfp4"), (2, 72, 72, 256)).product,
-        weight_gradient(("mxfp8", "mxfp8"), np.int32([5, 9]), 14, 72, 72)[0],
+        groups.Problem.drawn(("bfloat16", "mxfp4"), (2, 72, 72, 256)).product,
+        groups.weight_gradient(("mxfp8", "mxfp8"), np.int32([5, 9]), 14, 72, 72)[0],
+        groups.weight_gradient(ROW_BLOCKS, np.int32([5, 9]), 14, 72, 72)[0],
     ):
         assert first_use.failure(planner.KERNELS[MODEL], product, (), target) is None
-    assert [case[0] for case, _ in first_use._verdicts].count(MODEL) == 4
+    assert [case[0] for case, _ in first_use._verdicts].count(MODEL) == 6
 
 
 @pytest.mark.gpu
 def test_the_handlers_refuse_wrong_buffers(model):
     widened = Problem.drawn(("mxfp8", "mxfp4"), (4, 8, 16, 16384 + 512))  # And in pieces.
     listed = Problem.drawn(BLOCK_FP8, (4, 136, 264, 512))
+    decoded = Problem.drawn(("bfloat16", "mxfp4"), (4, 136, 264, 512))
     ragged = groups.Problem.drawn(("mxfp8", "mxfp4"), (4, 136, 264, 512))
     with debug.pin_kernel(MODEL):
-        calls = [Call.recorded(problem.call, *problem.arrays) for problem in (widened, listed)]
+        calls = [Call.recorded(each.call, *each.arrays) for each in (widened, listed, decoded)]
         sizes = np.int32([40, 0, 70, 26])
         calls.append(Call.recorded(ragged.call, ragged.lhs.value, ragged.rhs.value, sizes))
     for call in calls:

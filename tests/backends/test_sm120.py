@@ -46,20 +46,20 @@ CASES = [
         ("GeForce RTX 5090", ("mxfp4", "mxfp4"), None, FP4),
         ("GeForce RTX 5090", ("nvfp4", "nvfp4_16x16"), None, FP4),
         ("GeForce RTX 5090", ("fp8_1x128", "fp8_128x128"), None, FP8),
-        ("GeForce RTX 5090", ("mxfp8", "mxfp8"), "highest", "sm80_dequant_gemm"),
+        ("GeForce RTX 5090", ("mxfp8", "mxfp8"), "highest", "sm80_bf16"),
         ("GeForce RTX 5090", ("nvfp4", "mxfp4"), None, "sm80_dequant_dot"),
         ("GeForce RTX 5090", ("bfloat16", "nvfp4"), None, "sm80_dequant_dot"),
         ("GB10", ("nvfp4", "nvfp4"), None, FP4),
         ("L4", ("fp8_1x128", "fp8_128x128"), None, SM89),
         ("L4", ("fp8_row", "fp8_tensor"), None, SM89),
-        ("L4", ("fp8_row", "fp8_tensor"), "highest", "sm80_dequant_gemm"),
+        ("L4", ("fp8_row", "fp8_tensor"), "highest", "sm80_bf16"),
         ("L4", ("mxfp8", "mxfp8"), None, "sm80_dequant_dot"),
     ],
     ids=case_id,
 )
 def test_routes(pretend_gpu, gpu, kinds, precision, kernel):
     pretend_gpu(gpu, BUILD)
-    with warns_if_slow(kernel):
+    with warns_if_slow(gpu, kernel):
         program = lowered(kinds, precision=precision)
     assert machine.products(program) == [kernel]
     assert jaxmma.explain(*operands(kinds), precision=precision).kernel == kernel

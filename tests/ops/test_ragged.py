@@ -220,11 +220,12 @@ def abstract(shape, format=None, axis=-1):
         ("H100", (None, "mxfp4"), 32, 256, "sm80_weight_only"),
         ("H100", (None, "mxfp4"), 32, 2048, "sm90_stream"),
         ("A100", (None, "mxfp4"), 32, 256, "sm80_weight_only"),
-        ("A100", ("mxfp8", "mxfp8"), 8, 2048, "sm80_dequant_gemm"),
+        ("A100", ("mxfp8", "mxfp8"), 8, 2048, "sm80_bf16"),
+        ("A100", ("fp8_1x128", "fp8_128x128"), 8, 2048, "sm80_bf16"),
     ],
     ids=case_id,
 )
-@pytest.mark.filterwarnings("ignore:.*runs on sm80_dequant_gemm:jaxmma.SlowPathWarning")
+@pytest.mark.filterwarnings("error::jaxmma.SlowPathWarning")
 def test_one_grouped_kernel_runs_and_no_loop(pretend_gpu, gpu, formats, count, m, kernel):
     pretend_gpu(gpu)
     operands = abstract((m, 4096), formats[0]), abstract((count, 4096, 4096), formats[1], 1)

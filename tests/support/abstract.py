@@ -31,8 +31,8 @@ def lowered(kinds, **options):
     return lower_for_cuda(functools.partial(jaxmma.scaled_dot, **options), *operands(kinds))
 
 
-def warns_if_slow(kernel):
-    """These operands reach the slow GEMM only at the highest precision."""
-    if kernel != "sm80_dequant_gemm":
+def warns_if_slow(gpu, kernel):
+    """These operands reach a slow GEMM only at the highest precision."""
+    if kernel != "sm80_dequant_gemm" and (gpu, kernel) != ("B200", "sm80_bf16"):
         return contextlib.nullcontext()
     return pytest.warns(jaxmma.SlowPathWarning, match="use the default precision")

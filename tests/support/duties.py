@@ -50,17 +50,15 @@ def _decodes_weights(r):
 
 
 def _streams(r):
-    rounds = r.may_round(r.lhs) and r.may_round(r.rhs)
-    return _decodes_weights(r) and not r.highest and (rounds or r.both(FP8))
+    return _decodes_weights(r) and not r.highest and (_in_bfloat16(r) or r.both(FP8))
 
 
 def _folds(r):
     return r.on_tensor_cores(MX) or (not r.highest and r.lhs in FP8 and r.rhs == "mxfp4")
 
 
-def _has_one_side_of_row_blocks(r):
-    swaps = not r.grouped and r.lhs != "fp8_1x128"
-    return r.on_tensor_cores(FP8) and (r.rhs != "fp8_1x128" or swaps) and r.shape[0] <= 65535
+def _in_bfloat16(r):
+    return r.may_round(r.lhs) and r.may_round(r.rhs)
 
 
 def _dense(duty):
@@ -76,15 +74,17 @@ _FOR_ANY_OPERANDS = {
 DUTIES = _FOR_ANY_OPERANDS | {
     "sm80_weight_only": _decodes_weights,
     "sm90_stream": _streams,
-    "sm80_dequant_dot": lambda r: not r.highest and r.shape[3] <= 2**19,
+    "sm80_dequant_dot": _dense(lambda r: not r.highest and r.shape[3] <= 2**19),
+    "sm80_bf16": lambda r: all(r.may_round(kind) or kind in FP8 for kind in (r.lhs, r.rhs)),
     "sm90_fp8": lambda r: r.on_tensor_cores(FP8),
     "sm90_mxfp8": lambda r: r.on_tensor_cores({"mxfp8"}),
     "sm90_mx_fold": _folds,
-    "sm90_bf16": lambda r: r.may_round(r.lhs) and r.may_round(r.rhs),
+    "sm90_bf16": _in_bfloat16,
     "sm100_block_scaled": lambda r: (
         r.on_tensor_cores(NVFP4, MX | ROW_SCALED) and r.shape[0] <= 65535
     ),
-    "sm100_fp8": _has_one_side_of_row_blocks,
+    "sm100_fp8": lambda r: r.on_tensor_cores(FP8) and r.shape[0] <= 65535,
+    "sm100_bf16": lambda r: not r.highest and _in_bfloat16(r) and r.shape[0] <= 65535,
     "sm120_fp4": lambda r: r.on_tensor_cores(NVFP4, {"mxfp4"}),
     "sm120_mx": lambda r: r.on_tensor_cores(MX),
     "sm120_fp8": lambda r: r.on_tensor_cores(FP8),

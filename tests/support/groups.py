@@ -14,6 +14,9 @@ import layers
 import machine
 import oracle
 from jaxmma._src.backends import debug, planner
+from jaxmma._src.core.groups import Groups
+from jaxmma._src.core.operand import Operand
+from jaxmma._src.core.product import Product, Tolerance
 from jaxmma._src.ops import ragged
 from problems import HIGHEST, LOOSE, TIGHT, Side, accepting, assert_none, side, violation
 
@@ -123,6 +126,28 @@ class Problem:
                     found = by_group(out, references[name], self.bound, sizes)
                     violations[f"{kernel} {variant} {name}"] = found
         assert_none(violations)
+
+
+def weight_gradient(kinds, sizes, rows, m, n):
+    """A K-grouped product with a post-scale for each group and row, and its answer."""
+    padded = Groups(sizes, rows, k_grouped=True)
+    lengths = [own.stop - own.start for own in spans(sizes, rows)]
+    firsts = np.cumsum([0, *(-(-length // 128) * 128 for length in lengths)])
+    place = np.arange(padded.padded_rows)
+    own = (firsts[:-1, None] <= place) & (place < (firsts[:-1] + lengths)[:, None])
+
+    rng, operands, values = np.random.default_rng(0), [], []
+    for kind, x in zip(kinds, families.operands("gaussian", (1, m, n, len(place))), strict=True):
+        encoded = oracle.quantize(x * own.any(0), kind)
+        if kind == "nvfp4":
+            encoded = dataclasses.replace(encoded, tensor_scale=np.ones_like(encoded.tensor_scale))
+            encoded.scales[0, 2, ::3] |= 0x80
+        post_scale = rng.uniform(0.5, 2, (len(sizes), x.shape[1], 1)).astype(np.float32)
+        operand = Operand.stored(encoded.array(-1))
+        operands.append(dataclasses.replace(operand, post_scale=post_scale))
+        values.append(encoded.values(np.float64) * post_scale * own[:, None])
+    product = Product(*operands, Tolerance.TIGHT, np.dtype("float32"), padded)
+    return product, values[0] @ values[1].mT
 
 
 def operands(count, m, n, k):

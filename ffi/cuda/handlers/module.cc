@@ -7,6 +7,7 @@
 #include "cuda/handlers/preload.h"
 #include "cuda/sm100/gemm_list.h"
 #include "cuda/sm120/tile.h"
+#include "cuda/sm80/bf16_gemm.h"
 #include "cuda/sm90/stream/problem.h"
 
 namespace nb = nanobind;
@@ -37,6 +38,7 @@ nb::dict cuda_facts() {
   facts["longest_unpromoted_k"] = kLongestUnpromotedK;
   facts["weight_only_block_k"] = kBlockK;
   facts["weight_only_longest_k"] = kLongestWeightOnlyK;
+  facts["sm80_bf16_tile_rows"] = sm80::kBf16TileRows;
   facts["sm80_few_tokens"] = sm80::kFewTokens;
   facts["sm90_tile_rows"] = sm90::kTileRows;
   facts["sm90_dense_widths"] =

@@ -49,7 +49,7 @@ Workspace read_workspace(Reader& reader, const Problem& problem, const Operand& 
     workspace.data =
         reader.array<uint8_t>("workspace", data, ffi::U8, {batch, operand.rows, row_bytes});
   }
-  if (kind != Kind::kBlockFp8) {
+  if (has_tiled_scales(kind)) {
     workspace.scales = reader.array<uint8_t>("workspace", scales, ffi::U8,
                                              {batch, tiles.down, tiles.across, ScaleTiles::kBytes});
   }
@@ -64,7 +64,7 @@ ffi::Error multiply(const ProductCall& call, Result lhs_data, Result lhs_scales,
   Reader reader;
   const auto& [stream, product, groups] = call;
   const std::optional<Kind> kind = kind_of(product, groups);
-  reader.require(kind.has_value(), "the operands", "must both be MX, NVFP4 or block FP8");
+  reader.require(kind.has_value(), "the operands", "must both be MX, NVFP4, block FP8 or bfloat16");
   reader.require(!groups || groups.height == ScaleTiles::kRows, "an M tile", "must have 128 rows");
   if (!reader.ok()) return reader.error();
   Problem problem{product, groups, *kind, {}, {}, nullptr, nullptr};
@@ -111,6 +111,8 @@ struct Cutlass {
     if (kind == Kind::kMxfp8) return launch_grouped_gemm<Kind::kMxfp8>(list, stream);
     if (kind == Kind::kNvfp4) return launch_grouped_gemm<Kind::kNvfp4>(list, stream);
     if (kind == Kind::kBlockFp8) return launch_grouped_gemm<Kind::kBlockFp8>(list, stream);
+    if (kind == Kind::kRowBlockFp8) return launch_grouped_gemm<Kind::kRowBlockFp8>(list, stream);
+    if (kind == Kind::kBfloat16) return launch_grouped_gemm<Kind::kBfloat16>(list, stream);
     return cudaErrorInvalidValue;
   }
 };
@@ -131,6 +133,8 @@ jaxmma::HandlerList jaxmma::sm100_handlers() {
       {"jaxmma_sm100_block_scaled_grouped", sm100::kGrouped},
       {"jaxmma_sm100_fp8", sm100::kDense},
       {"jaxmma_sm100_fp8_grouped", sm100::kGrouped},
+      {"jaxmma_sm100_bf16", sm100::kDense},
+      {"jaxmma_sm100_bf16_grouped", sm100::kGrouped},
 #endif
       {"jaxmma_sm100_model", sm100::kDenseModel},
       {"jaxmma_sm100_model_grouped", sm100::kGroupedModel}};

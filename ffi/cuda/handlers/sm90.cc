@@ -1,5 +1,6 @@
 // The handlers for sm_90a. Where a buffer is not aligned for TMA, each falls back on the
 // dequant GEMM, which reads anything.
+#include "cuda/handlers/decoded.h"
 #include "cuda/handlers/fp8_layer.h"
 #include "cuda/sm90/mx_scales.h"
 
@@ -10,29 +11,11 @@ jaxmma::HandlerList jaxmma::sm90_handlers() { return {}; }
 namespace jaxmma::sm90 {
 namespace {
 
-bool has_aligned_rows(const Operand& operand) {
-  return is_aligned(operand.data, operand.row_bytes);
-}
-
-bool has_aligned_rows(const Product& product) {
-  return has_aligned_rows(product.lhs) && has_aligned_rows(product.rhs);
-}
-
 template <class Accepts>
 void require_operands(Reader& reader, const Product& product, const char* complaint,
                       Accepts accepts) {
   reader.require(reader.ok() && accepts(product.lhs), "lhs", complaint);
   reader.require(reader.ok() && accepts(product.rhs), "rhs", complaint);
-}
-
-// The operand that a pre-pass leaves: `element`s with no block scales, in rows of whole chunks.
-Operand unscaled(const Operand& source, const void* data, Element element, int k) {
-  Operand operand = source;
-  operand.data = static_cast<const uint8_t*>(data);
-  operand.scales = nullptr;
-  operand.encoding = {element, ScaleType::kNone, 1, 1};
-  operand.row_bytes = ceil_div(k, kChunk) * kChunk * traits(element).bits / 8;
-  return operand;
 }
 
 int matrices(const ProductCall& call, int side) {
@@ -190,13 +173,9 @@ cudaError_t dequantize_and_multiply(const ProductCall& call, void* const* worksp
   }
   for (int side : {1, 0}) {
     if (!workspaces[side]) continue;
-    Operand source = *operands[side];
-    *operands[side] = unscaled(source, workspaces[side], Element::kBfloat16, product.k);
-    source.post_scale = nullptr;  // It multiplies the accumulators.
-    const Matrices target{workspaces[side], Element::kBfloat16, matrices(call, side), source.rows,
-                          int(operands[side]->row_bytes / 2)};
-    const MTile* spans = side == 1 && !groups.k_grouped ? groups.spans : nullptr;
-    JAXMMA_TRY(launch_dequantize({source, target, false}, stream, spans));
+    Operand& operand = *operands[side];
+    JAXMMA_TRY(launch_decode(call, side, operand, 0, matrices(call, side), workspaces[side]));
+    operand = unscaled(operand, workspaces[side], Element::kBfloat16, product.k);
   }
   return kMnMajor ? launch_mn_major_gemm(wide, groups, tiling, stream)
                   : launch_bf16_gemm(wide, groups, tiling, promote, stream);
@@ -207,25 +186,12 @@ ffi::Error bf16_gemm(const ProductCall& call, Tiling tiling, bool promote, Resul
                      Result rhs_decoded) {
   Reader reader;
   const Product& product = call.product;
-  require_operands(reader, product, "must be bfloat16 or in a known format",
-                   [](const Operand& operand) {
-                     return operand.has_known_blocks() ||
-                            (operand.encoding.element == Element::kBfloat16 && !operand.scales);
-                   });
   const bool reads_lhs = is_narrow(product.lhs.encoding.element) || has_aligned_rows(product.lhs);
   reader.require(!kMnMajor || (reads_lhs && !promote), "an MN-major product",
                  "needs aligned rows, and cannot be promoted at every step");
-  if (!reader.ok()) return reader.error();
-  const int length = reader.dimension("k", ceil_div(product.k, kChunk) * kChunk);
-  auto workspace = [&](int side, Result buffer) -> void* {
-    const Operand& operand = side ? product.rhs : product.lhs;
-    if (!is_narrow(operand.encoding.element)) return nullptr;
-    void* data = reader.array<void>("workspace", *buffer, ffi::BF16,
-                                    {matrices(call, side), operand.rows, length});
-    reader.require(is_aligned(data), "workspace", "is not aligned");
-    return data;
-  };
-  void* const workspaces[] = {workspace(0, lhs_decoded), workspace(1, rhs_decoded)};
+  void* const workspaces[] = {
+      read_decoded(reader, product.lhs, *lhs_decoded, matrices(call, 0), product.k),
+      read_decoded(reader, product.rhs, *rhs_decoded, matrices(call, 1), product.k)};
   return reader.ok()
              ? to_error(dequantize_and_multiply<kMnMajor>(call, workspaces, tiling, promote))
              : reader.error();

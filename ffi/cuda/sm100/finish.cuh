@@ -2,7 +2,9 @@
 #pragma once
 
 #include "cuda/common/floats.cuh"
+#include "cuda/epilogue/direct_store.cuh"
 #include "cuda/epilogue/finish.cuh"
+#include "cuda/epilogue/post_scales.cuh"
 #include "cuda/sm100/problem.h"
 
 namespace jaxmma::sm100 {
@@ -83,5 +85,16 @@ struct RowSums {
     }
   }
 };
+
+// A square of the output that a warp holds as `mma.sync` would. Its K is one piece.
+using WarpSums = Accumulators<2, 32>;
+
+__device__ __forceinline__ void finish_square(WarpSums& sums, const Destination& destination,
+                                              Origin origin) {
+  PostScales<WarpSums> post_scales;
+  post_scales.load(destination.product, origin);
+  post_scales.apply(destination.product, sums);
+  store_directly(sums, destination.product.out, origin);
+}
 
 }  // namespace jaxmma::sm100

@@ -1,5 +1,6 @@
 // CUTLASS's grouped GEMMs take a list with one GEMM for each group. A kernel writes it, so that the
-// sizes stay on the device. Block FP8 has only such a GEMM: each matrix of a batch is a group.
+// sizes stay on the device. Block FP8 and bfloat16 have only such GEMMs: each matrix of a batch is
+// a group.
 #pragma once
 
 #include "cuda/sm100/problem.h"
@@ -37,10 +38,12 @@ JAXMMA_INLINE Gemm gemm_of_group(const Gemm& whole, const Groups& groups, Piece 
   auto advance = [&](Prepared& prepared, const Operand& operand, int matrix, int row, int tile) {
     prepared.data += (int64_t(matrix) * operand.rows + row) * prepared.row_bytes +
                      skipped / 8 * element_bits(whole.kind);
-    prepared.scales += whole.kind == Kind::kBlockFp8
-                           ? (operand.first_scale(matrix, row) + column) * int(sizeof(float))
-                           : ScaleTiles(whole.kind, operand.rows, whole.k)
-                                 .offset(matrix, tile * ScaleTiles::kRows, column);
+    if (has_float_scales(whole.kind)) {
+      prepared.scales += (operand.first_scale(matrix, row) + column) * int(sizeof(float));
+    } else if (has_tiled_scales(whole.kind)) {
+      prepared.scales += ScaleTiles(whole.kind, operand.rows, whole.k)
+                             .offset(matrix, tile * ScaleTiles::kRows, column);
+    }
   };
   advance(gemm.lhs, product.lhs, group.lhs_matrix, group.row,
           divides_rows(groups) ? first_scale_tile(index, group.row) : 0);
@@ -49,13 +52,14 @@ JAXMMA_INLINE Gemm gemm_of_group(const Gemm& whole, const Groups& groups, Piece 
   Operand &lhs = destination.product.lhs, &rhs = destination.product.rhs;
   if (lhs.post_scale) lhs.post_scale = lhs.post_scale_address(group.batch, group.row);
   if (rhs.post_scale) rhs.post_scale = rhs.post_scale_address(group.group, 0);
+  lhs.rows = out.rows;  // Its post-scales may end with the group.
   out.data = static_cast<uint8_t*>(out.data) +
              (int64_t(group.batch) * product.out.rows + group.row) * out.row_bytes();
   destination.first = start == group.first_k;
   destination.last = end == group.end_k;
   if (destination.first && destination.last) destination.partial = nullptr;
   if (destination.partial) {
-    const int64_t matrix = group.first_k / kLongestPiece;
+    const int64_t matrix = groups.k_grouped ? group.first_k / kLongestPiece : group.batch;
     destination.partial += (matrix * product.out.rows + group.row) * partial_columns(out.columns);
   }
   return gemm;

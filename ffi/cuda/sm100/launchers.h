@@ -12,7 +12,7 @@ cudaError_t launch_prepare(Kind kind, const Operand& operand, int batch, const G
 cudaError_t launch_fill_list(const GemmList& list, const Groups& groups, Piece piece,
                              cudaStream_t stream);
 
-// For every Kind but kBlockFp8.
+// For each Kind that `has_tiled_scales`.
 template <Kind kKind>
 cudaError_t launch_gemm(const Gemm& gemm, cudaStream_t stream);
 

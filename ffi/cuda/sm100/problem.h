@@ -10,24 +10,38 @@
 namespace jaxmma::sm100 {
 
 // The tensor-core instruction. kMxfp8 takes e4m3 and e5m2, and narrower elements once widened.
-// kBlockFp8 has float32 scales, which the instruction does not apply: CUTLASS's main loop does.
-enum class Kind { kMxfp8, kMxfp4, kNvfp4, kBlockFp8 };
+// The two kinds of block FP8 have float32 scales, which the instruction does not apply: CUTLASS's
+// main loop does. kBfloat16 has no block scales.
+enum class Kind { kMxfp8, kMxfp4, kNvfp4, kBlockFp8, kRowBlockFp8, kBfloat16 };
 
-// Block FP8 has blocks of one row in lhs, and square ones in rhs.
+JAXMMA_INLINE constexpr bool has_float_scales(Kind kind) {
+  return kind == Kind::kBlockFp8 || kind == Kind::kRowBlockFp8;
+}
+
+JAXMMA_INLINE constexpr bool has_tiled_scales(Kind kind) {
+  return !has_float_scales(kind) && kind != Kind::kBfloat16;
+}
+
 constexpr int kSquareBlock = 128;
 
+// The blocks of lhs are always one row high.
+JAXMMA_INLINE constexpr int rhs_block_rows(Kind kind) {
+  return kind == Kind::kBlockFp8 ? kSquareBlock : 1;
+}
+
 JAXMMA_INLINE constexpr ScaleType scale_type(Kind kind) {
-  if (kind == Kind::kBlockFp8) return ScaleType::kFloat32;
+  if (kind == Kind::kBfloat16) return ScaleType::kNone;
+  if (has_float_scales(kind)) return ScaleType::kFloat32;
   return kind == Kind::kNvfp4 ? ScaleType::kE4M3 : ScaleType::kE8M0;
 }
 
 // The length of K under one scale.
 JAXMMA_INLINE constexpr int block_length(Kind kind) {
-  return kind == Kind::kBlockFp8 ? kSquareBlock : kind == Kind::kNvfp4 ? 16 : 32;
+  return has_float_scales(kind) ? kSquareBlock : kind == Kind::kNvfp4 ? 16 : 32;
 }
 
 JAXMMA_INLINE constexpr int element_bits(Kind kind) {
-  return kind == Kind::kMxfp4 || kind == Kind::kNvfp4 ? 4 : 8;
+  return kind == Kind::kBfloat16 ? 16 : kind == Kind::kMxfp4 || kind == Kind::kNvfp4 ? 4 : 8;
 }
 
 // The instruction for a product, if there is one. An operand without block scales gets ones.
@@ -45,7 +59,14 @@ inline std::optional<Kind> kind_of(const Product& product, const Groups& groups)
     return fits(operand, Kind::kBlockFp8) && operand.encoding.block_rows == block_rows &&
            traits(operand.encoding.element).bits == 8;
   };
-  if (is_block_fp8(a, 1) && is_block_fp8(b, kSquareBlock)) return Kind::kBlockFp8;
+  for (Kind kind : {Kind::kBlockFp8, Kind::kRowBlockFp8}) {
+    if (is_block_fp8(a, 1) && is_block_fp8(b, rhs_block_rows(kind))) return kind;
+  }
+  auto is_bfloat16 = [](const Operand& operand) {
+    return operand.encoding.element == Element::kBfloat16 && !operand.scales &&
+           operand.row_bytes % 16 == 0;
+  };
+  if (is_bfloat16(a) && is_bfloat16(b)) return Kind::kBfloat16;
   return {};
 }
 
@@ -90,7 +111,7 @@ constexpr int kLongestPiece = kLongestUnpromotedK;
 constexpr int kLongestBlockFp8 = 1 << 27;
 
 inline int longest_piece(Kind kind) {
-  return kind == Kind::kBlockFp8 ? kLongestBlockFp8 : kLongestPiece;
+  return has_float_scales(kind) ? kLongestBlockFp8 : kLongestPiece;
 }
 
 // The epilogue moves this many columns at a time.
@@ -101,7 +122,7 @@ JAXMMA_INLINE int64_t partial_columns(int columns) { return ceil_div(columns, kG
 // Room for one piece of an operand.
 struct Workspace {
   uint8_t* data;    // [batch, rows, padded_row_bytes], or null if the operand is read in place
-  uint8_t* scales;  // [batch, down, across, 512], or null for block FP8
+  uint8_t* scales;  // [batch, down, across, 512], if the kind `has_tiled_scales`
 };
 
 struct Problem {
@@ -116,7 +137,7 @@ struct Problem {
 
 // Whether it takes a grouped GEMM.
 inline bool is_listed(const Problem& problem) {
-  return problem.groups || problem.kind == Kind::kBlockFp8;
+  return problem.groups || !has_tiled_scales(problem.kind);
 }
 
 // The elements from `start` to `start + k` of each row.
@@ -155,10 +176,11 @@ inline bool fits_the_gemm(const Problem& problem) {
   constexpr int64_t kLimit = int64_t{1} << 31;
   const int matrices = rhs_matrices(out, problem.groups);
   if (std::max(out.batch, matrices) > 0xFFFF || ceil_div(out.columns, 256) > 0xFFFF) return false;
-  if (problem.kind == Kind::kBlockFp8) {
+  if (has_float_scales(problem.kind)) {
     const int64_t rows = std::max(lhs.scale_rows, rhs.scale_rows);
     return k <= kLongestBlockFp8 && rows * lhs.scale_columns < kLimit;
   }
+  if (!has_tiled_scales(problem.kind)) return true;
   return lhs_scale_tiles(problem).bytes(lhs_matrices(out, problem.groups)) < kLimit &&
          rhs_scale_tiles(problem).bytes(matrices) < kLimit;
 }
@@ -194,13 +216,13 @@ inline Gemm gemm_for(const Problem& problem, Piece piece) {
   auto prepared = [&](const Operand& operand, Workspace workspace) -> Prepared {
     const Element stored = operand.encoding.element;
     const Element element = traits(stored).bits == bits ? stored : Element::kE4M3;
-    Prepared result{operand.data + piece.start / 8 * bits, workspace.scales, operand.row_bytes,
-                    ScaleTiles(problem.kind, 1, piece.k).across, element};
+    Prepared result{operand.data + piece.start / 8 * int64_t(bits), workspace.scales,
+                    operand.row_bytes, ScaleTiles(problem.kind, 1, piece.k).across, element};
     if (workspace.data) {
       result.data = workspace.data;
       result.row_bytes = row_bytes;
     }
-    if (problem.kind == Kind::kBlockFp8) {
+    if (has_float_scales(problem.kind)) {
       result.scales = static_cast<const uint8_t*>(operand.scales);
       result.scale_pitch = operand.scale_columns;
     }

@@ -3,6 +3,7 @@
 
 #include "cuda/common/groups.h"
 #include "cuda/common/layer.h"
+#include "cuda/common/tile_order.h"
 #include "cuda/sm120/tile.h"
 
 namespace jaxmma::sm120 {

@@ -25,22 +25,6 @@ JAXMMA_INLINE constexpr int warp_row(Side side, int warp) {
   return (side == kLhs ? warp % 2 : warp / 2) * kPieces * piece_rows(side);
 }
 
-// Counted in tiles.
-struct TilePlace {
-  uint32_t matrix;
-  uint32_t down;
-  uint32_t across;
-};
-
-// Blocks walk down a band of tiles and then across it, so that neighbours share operands in L2.
-JAXMMA_INLINE TilePlace tile_place(uint32_t down, uint32_t across, uint32_t block) {
-  constexpr uint32_t kBand = 12;
-  const uint32_t in_matrix = block % (down * across), top = in_matrix / (kBand * across) * kBand;
-  const uint32_t height = down - top < kBand ? down - top : kBand;
-  const uint32_t in_band = in_matrix - top * across;
-  return {block / (down * across), top + in_band % height, in_band / height};
-}
-
 // Scales
 
 // A row's scales move in words: four bytes, or one float32. This many cover a step.

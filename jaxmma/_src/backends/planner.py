@@ -11,6 +11,7 @@ from jaxmma._src.backends.cuda import (
     fold_layer,
     mxfp8,
     sm80,
+    sm80_bf16,
     sm90,
     sm100,
     sm120,
@@ -41,6 +42,8 @@ KERNELS: dict[str, Kernel] = {
         sm90.SM90_BF16,
         sm90.SM90_DEQUANT_GEMM,
         dequant_dot.SM80_DEQUANT_DOT,
+        sm100.SM100_BF16,
+        sm80_bf16.SM80_BF16,
         sm80.SM80_DEQUANT_GEMM,
         *cpu_products.KERNELS,
     )

@@ -167,7 +167,8 @@ def _run_simple(target: Target, product: Product, implementation: str | Pin | No
     if not _is_planned_by_tile(target, product):
         plan = planner.choose(product, target, implementation)
         _warn_of_missing_build(target, implementation)
-        if not isinstance(implementation, Pin) and (fix := sm80.slow_path(plan.kernel, product)):
+        fix = sm80.slow_path(plan.kernel, product, target)
+        if fix and not isinstance(implementation, Pin):
             planner.warn_slow_path(fix)
         if plan.kernel != planner.XLA and not _is_empty(product):
             return planner.KERNELS[plan.kernel].run(product, plan._variant)

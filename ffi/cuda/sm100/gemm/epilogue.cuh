@@ -44,6 +44,21 @@ struct TileTarget {
     row.finish(*destination);
     __syncwarp();  // Lanes past the last row left early, and the next load needs them all.
   }
+
+  // Or else it is this lane's share of `WarpSums`, which is checked there too.
+  template <class Coordinate, class Sums>
+  CUTLASS_DEVICE void finish_square(Coordinate first, const Sums& sums) const {
+    constexpr int kPerBand = WarpSums::kPerBand;
+    WarpSums square;
+#pragma unroll
+    for (int i = 0; i < WarpSums::kBands * kPerBand; ++i) {
+      square.values[i / kPerBand][i % kPerBand] = sums[i];
+    }
+    sm100::finish_square(square, *destination,
+                         {origin.batch, origin.row + cute::get<0>(first) - WarpSums::row(0, 0),
+                          origin.column + cute::get<1>(first) - WarpSums::column(0)});
+    __syncwarp();
+  }
 };
 
 // A node of CUTLASS's epilogue visitor tree, and the whole of that tree. `Target` is a Destination,
@@ -120,9 +135,15 @@ struct VisitorStores : Base {
 
 // Block FP8's sums come in registers, where CUTLASS's direct store visits nothing. There is no
 // tensor memory left to release, and that store moves neither pipeline.
-template <class Base>
+//
+// The main loop keeps a scale in a register for each row and each block of columns that a thread
+// holds. With blocks of one column, a whole row would take 128 of them. So `kSquares` loads tensor
+// memory in the shape that gives a thread four rows of 32 columns.
+template <class Base, bool kSquares>
 struct RegisterStores : Base {
   using Base::Base;
+  using CopyOpT2R =
+      std::conditional_t<kSquares, cute::SM100_TMEM_LOAD_16dp256b4x, typename Base::CopyOpT2R>;
 
   template <class Loads, class LoadState, class Stores, class StoreState, class Shape,
             class CtaTile, class Place, class MmaTile, class Mma, class Sums, class Shared,
@@ -138,7 +159,12 @@ struct RegisterStores : Base {
         thread_coordinates(shape, Part{}, copy, threadIdx.x % Base::ThreadCount);
     static_assert(decltype(cute::size<3>(sums))::value == 1);
     cute::for_each(cute::make_seq<decltype(cute::size<4>(sums))::value>{}, [&](auto across) {
-      tile.finish<kCount>(coordinates(_, _, _, 0, across)(0), sums(_, _, _, 0, across));
+      const auto first = coordinates(_, _, _, 0, across)(0);
+      if constexpr (kSquares) {
+        tile.finish_square(first, sums(_, _, _, 0, across));
+      } else {
+        tile.finish<kCount>(first, sums(_, _, _, 0, across));
+      }
     });
     return cute::make_tuple(load_state, store_state);
   }
@@ -164,8 +190,8 @@ template <class Tile, class Cluster>
 using GroupedEpilogue = VisitorStores<ListStores<Tile, Cluster, AnyPart>>;
 
 // Each part passes through registers, beside all the sums.
-template <class Tile, class Cluster>
+template <class Tile, class Cluster, bool kSquares>
 using PromotedEpilogue =
-    RegisterStores<ListStores<Tile, Cluster, cute::Shape<cute::_128, cute::_32>>>;
+    RegisterStores<ListStores<Tile, Cluster, cute::Shape<cute::_128, cute::_32>>, kSquares>;
 
 }  // namespace jaxmma::sm100

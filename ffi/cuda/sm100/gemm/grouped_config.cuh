@@ -34,22 +34,39 @@ struct GroupedCollectives {
 
 // Each 128 of K leaves tensor memory, and is scaled and added in registers. So a pair of CTAs
 // computes only 256 x 128 outputs.
-template <>
-struct GroupedCollectives<Kind::kBlockFp8> {
+template <int kRhsBlockRows>
+struct BlockFp8Collectives {
   using Type = cutlass::type_erased_dynamic_float8_t;
   using Tile = cute::Shape<cute::_256, cute::_128, cute::_128>;
   using Scales =
-      cutlass::detail::Sm100BlockwiseScaleConfig<1, kSquareBlock, kSquareBlock,
+      cutlass::detail::Sm100BlockwiseScaleConfig<1, kRhsBlockRows, kSquareBlock,
                                                  cute::UMMA::Major::K, cute::UMMA::Major::K>;
-  using Stores = PromotedEpilogue<Tile, Pair>;
+  using Stores = PromotedEpilogue<Tile, Pair, kRhsBlockRows == 1>;
   using Mainloop = typename cutlass::gemm::collective::CollectiveBuilder<
       cutlass::arch::Sm100, cutlass::arch::OpClassTensorOp, Type,
-      cute::tuple<cutlass::layout::RowMajor*, Scales::LayoutSFA*>, 16, Type,
-      cute::tuple<cutlass::layout::ColumnMajor*, Scales::LayoutSFB*>, 16, float, Tile, Pair,
-      StagesBeside<Stores>,
+      cute::tuple<cutlass::layout::RowMajor*, typename Scales::LayoutSFA*>, 16, Type,
+      cute::tuple<cutlass::layout::ColumnMajor*, typename Scales::LayoutSFB*>, 16, float, Tile,
+      Pair, StagesBeside<Stores>,
       cutlass::gemm::KernelPtrArrayTmaWarpSpecializedBlockwise2SmSm100>::CollectiveOp;
 
   static constexpr int kPitchUnit = kSquareBlock;
+};
+
+template <>
+struct GroupedCollectives<Kind::kBlockFp8> : BlockFp8Collectives<kSquareBlock> {};
+
+template <>
+struct GroupedCollectives<Kind::kRowBlockFp8> : BlockFp8Collectives<1> {};
+
+template <>
+struct GroupedCollectives<Kind::kBfloat16> {
+  using Type = cutlass::bfloat16_t;
+  using Tile = cute::Shape<cute::_256, cute::_256, cute::_64>;
+  using Stores = GroupedEpilogue<Tile, Pair>;
+  using Mainloop = typename cutlass::gemm::collective::CollectiveBuilder<
+      cutlass::arch::Sm100, cutlass::arch::OpClassTensorOp, Type, cutlass::layout::RowMajor*, 8,
+      Type, cutlass::layout::ColumnMajor*, 8, float, Tile, Pair, StagesBeside<Stores>,
+      cutlass::gemm::KernelPtrArrayTmaWarpSpecialized2SmSm100>::CollectiveOp;
 };
 
 template <Kind kKind>
@@ -75,8 +92,10 @@ struct GroupArrays {
       array = reinterpret_cast<decltype(+array)>(end);
       end += ceil_div(sizeof *array, 8) * 8 * list.count;
     };
-    place(loads.ptr_A), place(loads.dA), place(loads.ptr_SFA), place(loads.layout_SFA);
-    place(loads.ptr_B), place(loads.dB), place(loads.ptr_SFB), place(loads.layout_SFB);
+    place(loads.ptr_A), place(loads.dA), place(loads.ptr_B), place(loads.dB);
+    if constexpr (kKind != Kind::kBfloat16) {
+      place(loads.ptr_SFA), place(loads.layout_SFA), place(loads.ptr_SFB), place(loads.layout_SFB);
+    }
     place(shapes), place(outputs);
     if constexpr (Collectives::Mainloop::IsRuntimeDataType) {
       loads.runtime_data_type_a = fp8_format(list.whole.lhs.element);
@@ -84,24 +103,32 @@ struct GroupArrays {
     }
   }
 
-  // A group's scales have its own shape, and the strides of the array that they are part of.
   CUTLASS_HOST_DEVICE void fill(int index, const Gemm& gemm) const {
+    const Matrices& out = gemm.destination.product.out;
+    shapes[index] = {out.rows, out.columns, gemm.k};
+    outputs[index] = nullptr;
+    point(loads.ptr_A[index], gemm.lhs.data);
+    point(loads.ptr_B[index], gemm.rhs.data);
+    loads.dA[index] = {gemm.lhs.row_bytes * 8 / element_bits(kKind), {}, {}};
+    loads.dB[index] = {gemm.rhs.row_bytes * 8 / element_bits(kKind), {}, {}};
+    if constexpr (kKind != Kind::kBfloat16) fill_scales(index, gemm);
+  }
+
+ private:
+  template <class Pointer>
+  CUTLASS_HOST_DEVICE static void point(Pointer& pointer, const uint8_t* address) {
+    pointer = reinterpret_cast<Pointer>(address);
+  }
+
+  // A group's scales have its own shape, and the strides of the array that they are part of.
+  CUTLASS_HOST_DEVICE void fill_scales(int index, const Gemm& gemm) const {
     using Scales = typename Collectives::Scales;
     const Matrices& out = gemm.destination.product.out;
     const auto own = cute::make_shape(out.rows, out.columns, gemm.k, 1);
     const auto pitched =
         cute::make_shape(out.rows, out.columns, gemm.lhs.scale_pitch * Collectives::kPitchUnit, 1);
-    auto point = [](auto& pointer, const uint8_t* address) {
-      pointer = reinterpret_cast<decltype(+pointer)>(address);
-    };
-    shapes[index] = {out.rows, out.columns, gemm.k};
-    outputs[index] = nullptr;
-    point(loads.ptr_A[index], gemm.lhs.data);
-    point(loads.ptr_B[index], gemm.rhs.data);
     point(loads.ptr_SFA[index], gemm.lhs.scales);
     point(loads.ptr_SFB[index], gemm.rhs.scales);
-    loads.dA[index] = {gemm.lhs.row_bytes * 8 / element_bits(kKind), {}, {}};
-    loads.dB[index] = {gemm.rhs.row_bytes * 8 / element_bits(kKind), {}, {}};
     loads.layout_SFA[index] = {Scales::tile_atom_to_shape_SFA(own).shape(),
                                Scales::tile_atom_to_shape_SFA(pitched).stride()};
     loads.layout_SFB[index] = {Scales::tile_atom_to_shape_SFB(own).shape(),
@@ -126,7 +153,7 @@ typename GroupedKernel<kKind>::Arguments arguments_for(const GemmList& list,
 template <Kind kKind, class Loads>
 bool mend_grouped_maps(Loads& loads) {
   const bool elements = mend_map(loads.tma_load_a, 0) && mend_map(loads.tma_load_b, 0);
-  if constexpr (kKind == Kind::kBlockFp8) {
+  if constexpr (!has_tiled_scales(kKind)) {
     return elements;
   } else {
     return elements && mend_map(loads.tma_load_sfa, 0) && mend_map(loads.tma_load_sfb, 0);

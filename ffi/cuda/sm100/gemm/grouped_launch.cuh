@@ -1,4 +1,4 @@
-// Launches CUTLASS's grouped GEMM. Each Kind is instantiated in a file of its own.
+// Launches CUTLASS's grouped GEMM. The grouped_*.cu files instantiate it.
 #pragma once
 
 #include "cuda/common/launch.cuh"

@@ -6,20 +6,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
-from jaxmma._src.backends.cuda import availability, products, sm80
-from jaxmma._src.backends.cuda.operands import require
+from jaxmma._src.backends.cuda import availability, sm80
+from jaxmma._src.backends.cuda.operands import require, values
 from jaxmma._src.backends.kernel import Kernel, Variant
-from jaxmma._src.backends.native_quantize import decode
-from jaxmma._src.backends.target import Target
 from jaxmma._src.backends.xla import chunks
 from jaxmma._src.backends.xla.dot import finish
-from jaxmma._src.backends.xla.tile_batches import write_tile_batches
 from jaxmma._src.core import codecs
 from jaxmma._src.core.formats import Element, ScaleType, ceil_div
-from jaxmma._src.core.groups import Groups
 from jaxmma._src.core.operand import Operand
 from jaxmma._src.core.product import LONGEST_UNPROMOTED_K, Product, Tolerance
 
@@ -51,8 +46,6 @@ def _fits_float16(operand: Operand) -> bool:
 def _refusal(product: Product) -> str | None:
     if product.tolerance is Tolerance.HIGHEST:
         return "keeps its sums on the tensor cores, too long for precision='highest'"
-    if product.is_k_grouped:
-        return "needs groups of tokens, not of K"
     if product.k > _LONGEST_K:
         return f"needs K up to {_LONGEST_K}"
     if _fits_bfloat16(product):
@@ -78,20 +71,12 @@ def _writes_result(product: Product) -> bool:
     )
 
 
-def _values(operand: Operand, dtype: Any) -> jax.Array:
-    """`data * scales * post_scale`, rounded once."""
-    if operand.has_known_blocks:
-        return decode(operand, np.dtype(dtype))
-    values = operand.block_values()
-    return (values if operand.post_scale is None else values * operand.post_scale).astype(dtype)
-
-
 def _dot(product: Product, dtype: Any) -> jax.Array:
     """Multiplies the operands in a 16-bit type, and scales the float32 sums."""
     pieces = _k_pieces(product)
     padding = -product.k % (8 * pieces) if pieces > 1 else 0
     lhs, rhs = (
-        codecs.pad_last(_values(dataclasses.replace(x, post_scale=None), dtype), padding).reshape(
+        codecs.pad_last(values(dataclasses.replace(x, post_scale=None), dtype), padding).reshape(
             *x.shape[:2], pieces, -1
         )
         for x in product.operands
@@ -117,7 +102,7 @@ def _normalized(operand: Operand) -> tuple[Operand, jax.Array]:
 
 def _multiply(product: Product) -> jax.Array:
     if _writes_result(product):
-        lhs, rhs = (_values(operand, jnp.bfloat16) for operand in product.operands)
+        lhs, rhs = (values(operand, jnp.bfloat16) for operand in product.operands)
         return jnp.einsum("bmk,bnk->bmn", lhs, rhs, precision="default")
     return _dot(product, jnp.bfloat16 if _fits_bfloat16(product) else jnp.float16)
 
@@ -138,30 +123,8 @@ def _varying_as(model: jax.Array, x: jax.Array) -> jax.Array:
     return lax.pcast(x, tuple(sorted(wanted - own)), to="varying") if wanted - own else x
 
 
-def _run_grouped(product: Product, groups: Groups) -> jax.Array:
-    height = _tile_height(product, groups)
-    n, k = product.shape[2], product.k
-    most = max(BUFFER_BYTES // max(2 * max(height, n) * k, 4 * height * n), 1)
-    if _fits_bfloat16(product):
-        out = jnp.zeros_like(product.lhs.data, product.dtype, product.shape)
-        return write_tile_batches(product, _in_chunks, height, most, out)
-
-    def with_rows_if(wanted: jax.Array) -> Product:
-        sizes = jnp.where(wanted, groups.sizes, 0)
-        return dataclasses.replace(product, groups=dataclasses.replace(groups, sizes=sizes))
-
-    # Both routes run, and one has no rows. `lax.cond` would make the host wait for the verdict.
-    (lhs, lhs_fits), (rhs, rhs_fits) = map(_normalized, product.operands)
-    fits = lhs_fits & rhs_fits
-    out = _varying_as(lhs.data, sm80.SM80_DEQUANT_GEMM.run(with_rows_if(~fits), ()))
-    normalized = dataclasses.replace(with_rows_if(fits), lhs=lhs, rhs=rhs)
-    return write_tile_batches(normalized, _in_chunks, height, most, out)
-
-
 def _run(product: Product, variant: Variant) -> jax.Array:
     product = dataclasses.replace(product, pending=None)
-    if product.groups is not None:
-        return _run_grouped(product, product.groups)
     if _fits_bfloat16(product):
         return _in_chunks(product)
     (lhs, lhs_fits), (rhs, rhs_fits) = map(_normalized, product.operands)
@@ -189,51 +152,10 @@ def microseconds(product: Product) -> float:
     return _LAUNCHES + decoding / _BYTES_PER_MICROSECOND + multiplying
 
 
-_TILE_HEIGHTS = [16 << i for i in range(9)]
-_GEMM_SLOWDOWN = 4  # Of `sm80_dequant_gemm`, from bfloat16.
-_LARGEST_SHARE = 0.65  # Of that GEMM's time. The margin is for ratios that differ from Hopper's.
-# An SM of the other GPUs multiplies bfloat16 little faster than that GEMM runs on one of Hopper's.
-_FAST_IN_16_BITS = (80, *availability.SM100)
-
-
-def _grouped_microseconds(product: Product, groups: Groups, height: int) -> float:
-    """For any sizes: all M tiles are gathered and multiplied, and their rows are scattered."""
-    count, (_, m, n) = groups.capacity(height), product.shape
-
-    def tiled(operand: Operand, rows: int) -> Operand:
-        data: Any = jax.ShapeDtypeStruct((count, rows, operand.data.shape[2]), operand.data.dtype)
-        return dataclasses.replace(operand, data=data)
-
-    lhs, rhs = tiled(product.lhs, height), tiled(product.rhs, n)
-    batched = dataclasses.replace(product, lhs=lhs, rhs=rhs, groups=None)
-    moved = sum(2 * x.data.size * x.data.dtype.itemsize for x in (lhs, rhs))
-    moved += 3 * m * n * product.dtype.itemsize
-    moved += 0 if _writes_result(batched) else 8 * count * height * n
-    return microseconds(batched) + moved / _BYTES_PER_MICROSECOND
-
-
-def _tile_height(product: Product, groups: Groups) -> int:
-    return min(_TILE_HEIGHTS, key=lambda height: _grouped_microseconds(product, groups, height))
-
-
-def _slower(product: Product, target: Target) -> str | None:
-    groups = product.groups
-    if groups is None:
-        return None
-    if target.capability not in _FAST_IN_16_BITS:
-        return "would gain too little from this GPU's 16-bit tensor cores to pad the groups"
-    rows = sm80.DEQUANT_TILE * products.likely_m_tiles(product, sm80.DEQUANT_TILE)
-    gemm = _GEMM_SLOWDOWN * 2 * rows * product.shape[2] * product.k / _FLOPS_PER_MICROSECOND
-    own = _grouped_microseconds(product, groups, _tile_height(product, groups))
-    return None if own <= _LARGEST_SHARE * gemm else "would copy each expert for too few tokens"
-
-
 SM80_DEQUANT_DOT = Kernel(
     "sm80_dequant_dot",
     "dequantizes the operands to 16 bits in one pass, and multiplies with lax.dot_general",
     unavailable=availability.portable,
     run=_run,
     refusal=_refusal,
-    slower=_slower,
-    grouped=True,
 )

@@ -3,8 +3,12 @@
 import dataclasses
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
 
+from jaxmma._src.backends.native_quantize import decode
 from jaxmma._src.core import codecs
 from jaxmma._src.core.formats import Element, ScaleType, ceil_div
 from jaxmma._src.core.operand import Operand
@@ -30,6 +34,14 @@ def prepare(product: Product) -> Product:
         return operand
 
     return dataclasses.replace(product, lhs=prepared(product.lhs), rhs=prepared(product.rhs))
+
+
+def values(operand: Operand, dtype: DTypeLike) -> jax.Array:
+    """`data * scales * post_scale`, rounded once."""
+    if operand.has_known_blocks:
+        return decode(operand, np.dtype(dtype))
+    wide = operand.block_values()
+    return (wide if operand.post_scale is None else wide * operand.post_scale).astype(dtype)
 
 
 def require(product: Product, accepts: Callable[[Operand], bool], wanted: str) -> str | None:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxmma._src.backends.cuda import availability, products
-from jaxmma._src.backends.cuda.operands import require, require_fp8
+from jaxmma._src.backends.cuda.operands import prepare, require, require_fp8, values
 from jaxmma._src.backends.kernel import Kernel, Variant
 from jaxmma._src.core.formats import Element, ScaleType, ceil_div
 from jaxmma._src.core.groups import select_rows
@@ -52,6 +52,10 @@ def _is_block_fp8(product: Product) -> bool:
     return product.lhs.scale_type is ScaleType.FLOAT32
 
 
+def _has_tiled_scales(product: Product) -> bool:
+    return not (_is_block_fp8(product) or product.lhs.is_plain)
+
+
 def _divides_rows(product: Product) -> bool:
     return product.groups is not None and not product.is_k_grouped
 
@@ -67,7 +71,7 @@ def _piece(product: Product) -> int:
 
 
 def _tiled_scales(product: Product, side: Side) -> jax.ShapeDtypeStruct:
-    if _is_block_fp8(product):
+    if not _has_tiled_scales(product):
         return _NOTHING
     batch, rows, _ = product.operands[side].shape
     down = ceil_div(rows, _TILE_ROWS)
@@ -80,8 +84,9 @@ def _tiled_scales(product: Product, side: Side) -> jax.ShapeDtypeStruct:
 def _repacked(product: Product, side: Side) -> jax.ShapeDtypeStruct:
     """Room for a widened or padded copy; none if TMA can read the rows as they are."""
     operand, bits = product.operands[side], _instruction(product).bits
-    assert operand.element is not None
-    if operand.element.bits == bits and operand.data.shape[2] % 16 == 0:
+    if operand.element is None or (
+        operand.element.bits == bits and operand.data.shape[2] % 16 == 0
+    ):
         return _NOTHING
     row_bytes = ceil_div(_piece(product) * bits, 128) * 16
     return jax.ShapeDtypeStruct((*operand.shape[:2], row_bytes), jnp.uint8)
@@ -96,7 +101,7 @@ def _partial_sums(product: Product) -> jax.ShapeDtypeStruct:
 
 
 def _gemm_list(product: Product) -> jax.ShapeDtypeStruct:
-    if product.groups is None and not _is_block_fp8(product):
+    if product.groups is None and _has_tiled_scales(product):
         return _NOTHING
     size = _MAP_BYTES + _group_count(product) * _LIST_BYTES_PER_GROUP
     return jax.ShapeDtypeStruct((size,), jnp.uint8)
@@ -134,18 +139,23 @@ def _has_row_blocks(operand: Operand) -> bool:
     return operand.scales is not None and operand.block[1] == 1
 
 
-def _in_gemm_order(product: Product) -> tuple[Operand, Operand]:
-    """Only the GEMM's first operand may have blocks of one row."""
-    return (product.rhs, product.lhs) if _has_row_blocks(product.rhs) else product.operands
+def _swaps(product: Product) -> bool:
+    """Blocks of one row in rhs cost a multiplication for each sum. The transpose may have none."""
+    fits = not (_has_row_blocks(product.lhs) or _divides_rows(product))
+    return fits and _has_row_blocks(product.rhs)
+
+
+def _in_gemm_order(product: Product) -> tuple[Operand, Operand, int]:
+    """The operands, and the height of the second one's blocks. The first's are one row high."""
+    first, second = product.operands[:: -1 if _swaps(product) else 1]
+    return first, second, 1 if _has_row_blocks(second) else _SQUARE_BLOCK
 
 
 def _fp8_refusal(product: Product) -> str | None:
     if refusal := require_fp8(product):
         return refusal
-    if _has_row_blocks(product.rhs) and (_has_row_blocks(product.lhs) or _divides_rows(product)):
-        return "needs square blocks in one operand, which with groups of rows is rhs"
-    first, second = _in_gemm_order(product)
-    rows = max(first.shape[1], ceil_div(second.shape[1], _SQUARE_BLOCK))
+    first, second, height = _in_gemm_order(product)
+    rows = max(first.shape[1], ceil_div(second.shape[1], height))
     if product.k > _LONGEST_BLOCK_FP8 or rows * ceil_div(product.k, _SQUARE_BLOCK) >= 2**31:
         return "needs K up to 2^27, and fewer than 2^31 block scales in a matrix"
     return _shared_refusal(product, second.shape[1])
@@ -162,10 +172,24 @@ def _with_blocks(operand: Operand, height: int) -> Operand:
 
 
 def run_fp8(handler: str, product: Product, variant: Variant) -> jax.Array:
-    first, second = _in_gemm_order(product)
-    lhs, rhs = _with_blocks(first, 1), _with_blocks(second, _SQUARE_BLOCK)
+    first, second, height = _in_gemm_order(product)
+    lhs, rhs = _with_blocks(first, 1), _with_blocks(second, height)
     out = call(handler, dataclasses.replace(product, lhs=lhs, rhs=rhs))[0]
-    return out.mT if _has_row_blocks(product.rhs) else out
+    return out.mT if _swaps(product) else out
+
+
+def _bfloat16_refusal(product: Product) -> str | None:
+    refusal = require(product, product.fits_bfloat16, "values that bfloat16 can hold")
+    return refusal or _shared_refusal(product, product.shape[2])
+
+
+def run_bfloat16(handler: str, product: Product, variant: Variant) -> jax.Array:
+    def decoded(operand: Operand) -> Operand:
+        data = values(dataclasses.replace(operand, post_scale=None), jnp.bfloat16)
+        return Operand(data, post_scale=operand.post_scale)
+
+    lhs, rhs = map(decoded, product.operands)
+    return call(handler, prepare(dataclasses.replace(product, lhs=lhs, rhs=rhs)))[0]
 
 
 SM100_BLOCK_SCALED = Kernel(
@@ -188,4 +212,14 @@ SM100_FP8 = Kernel(
     recycles_tiles=True,
 )
 
-KERNELS: tuple[Kernel, ...] = (SM100_BLOCK_SCALED, SM100_FP8)
+SM100_BF16 = Kernel(
+    "sm100_bf16",
+    "decodes the operands to bfloat16 in one pass, and multiplies them with tcgen05.mma",
+    unavailable=availability.sm100,
+    run=functools.partial(run_bfloat16, "sm100_bf16"),
+    refusal=_bfloat16_refusal,
+    grouped=True,
+    recycles_tiles=True,
+)
+
+KERNELS: tuple[Kernel, ...] = (SM100_BLOCK_SCALED, SM100_FP8)  # Those for narrow operands.

@@ -1,4 +1,4 @@
-"""The portable GEMM, which runs on every GPU from sm_80 on."""
+"""The dequant GEMM, which takes any operands on every GPU from sm_80 on."""
 
 from collections.abc import Callable
 
@@ -6,6 +6,7 @@ import jax
 
 from jaxmma._src.backends.cuda import availability, products
 from jaxmma._src.backends.cuda.operands import prepare
+from jaxmma._src.backends.cuda.sm80_bf16 import SM80_BF16
 from jaxmma._src.backends.kernel import Kernel, Variant
 from jaxmma._src.backends.target import Target
 from jaxmma._src.core.formats import ceil_div
@@ -41,16 +42,16 @@ def _multiplications(product: Product) -> int:
     return m_tiles * ceil_div(n, DEQUANT_TILE) * DEQUANT_TILE**2 * product.k
 
 
-def slow_path(kernel: str, product: Product) -> str | None:
+def slow_path(kernel: str, product: Product, target: Target) -> str | None:
     """What to fix, if a product's kernel is several times slower than bfloat16."""
-    if kernel != SM80_DEQUANT_GEMM.name or _multiplications(product) <= _FEW_MULTIPLICATIONS:
+    if kernel == SM80_DEQUANT_GEMM.name:
+        slow = f"{kernel}, which is several times slower than bfloat16"
+    elif kernel == SM80_BF16.name and target.capability in availability.SM100:
+        slow = f"{kernel}, which has mma.sync in place of tcgen05.mma"
+    else:
         return None
-    slow = f"{kernel}, which is several times slower than bfloat16"
-    if product.groups is not None:
-        return (
-            f"on this GPU, this ragged product runs on {slow}; use a batched scaled_dot of "
-            "[experts, capacity, K] tokens"
-        )
+    if _multiplications(product) <= _FEW_MULTIPLICATIONS:
+        return None
     if product.tolerance is Tolerance.HIGHEST:
         return f"on this GPU, precision='highest' runs on {slow}; use the default precision"
     return f"this product runs on {slow}; jaxmma.explain says what the faster kernels need"
