@@ -22,14 +22,24 @@ def run(f, layer, ids):
 
 
 @pytest.mark.parametrize(
-    ("kind", "out_sharding"), [("Explicit", None), ("Explicit", P(None, "model")), ("Auto", None)]
+    ("kind", "out_sharding", "biased"),
+    [
+        ("Explicit", None, True),
+        ("Explicit", P(None, "model"), False),
+        ("Auto", None, True),
+        ("Auto", None, False),
+    ],
 )
-def test_split_tokens_and_experts(kind, out_sharding):
+def test_split_tokens_and_experts(kind, out_sharding, biased):
     mesh = sharded.mesh(kind, (2, 2))
-    layer, ids = Layer.drawn(12, 4, 2, gated=False, biased=True), routings(12, 4, 2)["out of range"]
+    layer, ids = (
+        Layer.drawn(12, 4, 2, gated=False, biased=biased),
+        routings(12, 4, 2)["out of range"],
+    )
     tokens, experts = (jax.NamedSharding(mesh, P(name)) for name in ("data", "model"))
     placed = jax.device_put(
-        (layer, ids), (Layer(tokens, None, experts, experts, tokens, experts), tokens)
+        (layer, ids),
+        (Layer(tokens, None, experts, experts, tokens, experts if biased else None), tokens),
     )
     moe = functools.partial(Layer.moe, out_sharding=out_sharding)
     with jax.set_mesh(mesh):

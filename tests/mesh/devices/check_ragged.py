@@ -103,6 +103,25 @@ def test_other_recipes(kind, name, recipe):
     assert_right(*train(kind, name, recipe), recipe)
 
 
+@pytest.mark.parametrize("kind", ["Explicit", "Auto"])
+@pytest.mark.parametrize(
+    "recipe", [None, jaxmma.Recipe(None, None, None), jaxmma.Recipe.named("mxfp8")]
+)
+def test_experts_that_are_stored_transposed(kind, recipe):
+    def run(x, w, dy, sizes):
+        def layer(x, w):
+            return jaxmma.ragged_scaled_dot(x, w.mT, sizes, recipe=recipe, out_sharding=P("data"))
+
+        y, dx, dw = layers.pulled_back(layer, x, w, dy)
+        return y, dx, dw.mT
+
+    x, w, dy = operands = groups.operands(G, M, N, K)
+    with jax.set_mesh(sharded.mesh(kind)):
+        specs = P("data"), P("model", None, "data"), P("data"), P()
+        program = Program(run, *jax.device_put((x, w.mT, dy, SIZES), specs))
+    assert_right(program, operands, recipe)
+
+
 def test_blocks_along_the_rows_start_again_on_each_device():
     """So the weight gradient differs from one device's, but is no further from the truth."""
     program, operands = train("Explicit", "row", "nvfp4", key=jax.random.key(0))
