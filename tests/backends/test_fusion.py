@@ -126,6 +126,7 @@ def decoding_layers(kinds, m, k):
     return {
         "siblings": layer(columns=(300, 77, 130), biased=(True, False, True)),
         "gate": layer(columns=(203, 203), activation="silu", gated=True, biased=(True, True)),
+        "even gate": layer(columns=(74, 74), activation="silu", gated=True, dtype="float16"),
         "float32 gate": layer(
             columns=(96, 96), activation="gelu", gated=True, dtype="float32", batch=2
         ),
@@ -172,20 +173,34 @@ def test_streaming(kinds):
     [
         (FEW, ("bfloat16", "mxfp4"), [(1,), (4,)]),
         (FEW, ("bfloat16", "nvfp4"), [(2,)]),
-        (STREAM, ("fp8_1x128", "mxfp4"), [(32, 1), (128, 2)]),
-        (STREAM, ("bfloat16", "nvfp4"), [(64, 2), (256, 1)]),
+        (STREAM, ("fp8_1x128", "mxfp4"), [(32, 1), (96, 3), (128, 2)]),
+        (STREAM, ("bfloat16", "nvfp4"), [(64, 2), (192, 1), (256, 1)]),
         (TILED, W8A8, [(256, 2), (256, 1)]),
     ],
     ids=["few-mxfp4", "few-nvfp4", "W4A8", "W4A16", "tiled"],
 )
 def test_experts(kernel, kinds, variants):
     layer = functools.partial(Layer, kinds, 300, k=416, sizes=np.int32([9, 0, 130, 17, 100]))
-    n = 200 if kernel == TILED else 203
+    n = 203 if kinds[0] == "bfloat16" else 200
     layers = {
         "gate": layer(columns=(n, n), activation="silu", gated=True, biased=(True, True)),
         "bias": layer(columns=(n + 64,), activation="gelu", biased=(True,)),
     }
     check(layers, kernel, variants)
+
+
+@pytest.mark.gpu
+@pytest.mark.memcheck
+@pytest.mark.parametrize(
+    "busy",
+    [{0: 1, 31: 2, 32: 1, 99: 3}, {70: 16}, {5: 9, 40: -3, 64: 30, 65: 2}, {}],
+    ids=["rows-left", "one-expert", "too-many", "none"],
+)
+def test_experts_whose_rows_fit_one_m_tile(busy):
+    """The kernel then finds its rows from the sizes, and clears those that no group has."""
+    sizes = np.int32([busy.get(group, 0) for group in range(100)])
+    layer = Layer(("bfloat16", "mxfp4"), 16, (40, 40), 160, "silu", gated=True, sizes=sizes)
+    check({"": layer}, FEW, [(1,), (8,)])
 
 
 TILES = [(256, 2), (256, 1), (128, 2), (128, 1)]
@@ -411,7 +426,7 @@ def rotated_weight(w, format):
     ("kernel", "recipe"), [(FEW, None), (STREAM, None), (STREAM, "fp8"), (STREAM, "mxfp8")]
 )
 @pytest.mark.parametrize("format", ["mxfp4", "nvfp4"])
-def test_the_pre_pass_rotates_as_xla_does(kernel, format, recipe):
+def test_kernels_rotate_as_xla_does(kernel, format, recipe):
     machine.require_kernel(kernel)
     # On this grid a rotation's sums are exact in float32, in any order.
     x = np.asarray(np.round(families.gaussian((21, 1184)) * 32) / 32, jnp.bfloat16)
@@ -425,7 +440,7 @@ def test_the_pre_pass_rotates_as_xla_does(kernel, format, recipe):
 
 
 @pytest.mark.parametrize("recipe", [None, "fp8"])
-def test_hopper_rotates_a_few_tokens_in_the_pre_pass(pretend_gpu, recipe):
+def test_hopper_rotates_a_few_tokens_in_their_product(pretend_gpu, recipe):
     w = rotated_weight(np.ones((512, 256), jnp.bfloat16), "mxfp4")
     pretend_gpu()
     program = machine.lower_for_cuda(

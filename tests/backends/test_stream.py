@@ -97,6 +97,20 @@ def test_the_pre_pass_rounds_as_the_quantizer_does(hopper, format, weights):
 
 
 @pytest.mark.gpu
+@pytest.mark.memcheck
+@pytest.mark.parametrize("format", ["fp8_1x128", "mxfp8", "mxfp4"])
+def test_the_pre_pass_quantizes_the_rows_of_groups(hopper, format):
+    x, sizes = families.varied((150, 416)).astype("bfloat16"), np.int32([9, 0, 100, 30])
+    w = jaxmma.quantize(families.gaussian((4, 416, 70)), "mxfp4", axis=1)
+    multiply = functools.partial(jaxmma.ragged_scaled_dot, preferred_element_type="float32")
+    with debug.pin_kernel(STREAM, (32, 2)):
+        fused = jax.jit(functools.partial(multiply, recipe=recipe_of(format))).lower(x, w, sizes)
+        expected = multiply(jaxmma.quantize(x, format), w, sizes)
+    assert machine.handlers(fused) == [f"{STREAM}_grouped"]
+    np.testing.assert_array_equal(fused.compile()(x, w, sizes), expected)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("kinds", FP8_PAIRS[:3] + BF16_PAIRS[:1], ids=case_id)
 def test_every_family(hopper, kinds):
     shape = (70, 139, 2880)
@@ -154,6 +168,15 @@ def test_splits_of_k(hopper, kinds, shape, variants):
     problem = Problem.drawn(kinds, shape, "positive")
     check({"": problem}, variants)
     assert len({problem.run(STREAM, variants[-1]).tobytes() for _ in range(5)}) == 1
+
+
+@pytest.mark.gpu
+def test_a_split_hands_over_the_nan_that_marks_its_sums_absent(hopper):
+    x = np.ones((2, 2048), "bfloat16")
+    x.view(np.uint16)[1, -128:] = 0xFFFF
+    with debug.pin_kernel(STREAM, (16, 4)):
+        out = jaxmma.scaled_dot(x, jaxmma.quantize(np.ones((2048, 8), "f4"), "mxfp4", axis=0))
+    np.testing.assert_array_equal(np.float32(out), [[2048] * 8, [np.nan] * 8])
 
 
 @pytest.mark.gpu

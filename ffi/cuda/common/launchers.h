@@ -82,16 +82,13 @@ namespace sm80 {
 cudaError_t launch_dequant_gemm(const Product& product, cudaStream_t stream,
                                 const Groups& groups = {});
 
-// Rotates `count` aligned bfloat16 values, in whole groups of `size`, which `is_rotation`.
-cudaError_t launch_rotate(const void* source, void* target, int64_t count, int size,
-                          cudaStream_t stream);
+// The weights and the results are those of the layer, whose parts are siblings or a gate. A
+// `rotation` other than 0 applies to the activations, which are then bfloat16.
+cudaError_t launch_weight_only(const WeightProduct& product, const Layer& layer, int rotation,
+                               cudaStream_t stream);
 
-// The weights and the results are those of the layer, whose parts are siblings or a gate. If the
-// launch `follows_rotation`, only the activations are still being written.
-cudaError_t launch_weight_only(const WeightProduct& product, const Layer& layer,
-                               bool follows_rotation, cudaStream_t stream);
-
-// A CTA takes one M tile, of up to kFewTokens rows, and its `warps` split K.
+// A CTA takes one M tile, of up to kFewTokens rows, and its `warps` split K. This fills
+// the groups' table, if it needs one.
 constexpr int kFewTokens = 16;
 cudaError_t launch_grouped_weight_only(const WeightProduct& product, const Layer& layer,
                                        const Groups& groups, int warps, cudaStream_t stream);

@@ -1,8 +1,7 @@
 // Fills the table of a ragged product, and zeroes the outputs that no M tile covers.
-// jaxmma/_src/core/groups.py reads the sizes in the same way.
 #include <algorithm>
 
-#include "cuda/common/floats.cuh"
+#include "cuda/common/group_rows.cuh"
 #include "cuda/common/launch.cuh"
 #include "cuda/ptx/copy.cuh"
 
@@ -11,50 +10,6 @@ namespace {
 
 constexpr int kThreads = 256;
 constexpr int kBytesPerBlock = 64 * 1024;
-
-__device__ uint32_t grid_thread() { return blockIdx.x * kThreads + threadIdx.x; }
-__device__ uint32_t grid_threads() { return gridDim.x * kThreads; }
-
-// Hands out consecutive ranges, 32 at a time, and none past a limit below 2^31.
-class Allocator {
- public:
-  __device__ explicit Allocator(uint32_t limit) : limit_(limit) {}
-
-  // Returns the start of this lane's range, and cuts its `size` to fit.
-  __device__ __forceinline__ uint32_t take(uint32_t& size) {
-    const int lane = threadIdx.x % 32;
-    uint32_t sum = size;
-#pragma unroll
-    for (int distance = 1; distance < 32; distance *= 2) {
-      const uint32_t before = __shfl_up_sync(kWholeWarp, sum, distance);
-      if (lane >= distance) sum = min(sum + before, limit_);
-    }
-    const uint32_t end = min(used_ + sum, limit_), previous = __shfl_up_sync(kWholeWarp, end, 1);
-    const uint32_t first = lane == 0 ? used_ : previous;
-    used_ = __shfl_sync(kWholeWarp, end, 31);
-    size = end - first;
-    return first;
-  }
-
-  __device__ uint32_t used() const { return used_; }
-
- private:
-  const uint32_t limit_;
-  uint32_t used_ = 0;
-};
-
-template <class Word>
-__device__ __forceinline__ void clear_words(uint8_t* bytes, int64_t count) {
-  for (int64_t i = grid_thread(); i < count / int(sizeof(Word)); i += grid_threads())
-    reinterpret_cast<Word*>(bytes)[i] = {};
-}
-
-// The whole grid clears rows that are counted through the batch.
-__device__ void clear_rows(const Matrices& out, int64_t first, int64_t count) {
-  uint8_t* bytes = static_cast<uint8_t*>(out.data) + first * out.row_bytes();
-  const int64_t size = count * out.row_bytes();
-  is_aligned(bytes, size) ? clear_words<uint4>(bytes, size) : clear_words<uint16_t>(bytes, size);
-}
 
 // Every warp adds up all the sizes, so that none waits for another, and writes a share of the rest.
 // The few-token kernel is quicker on half an M tile. Such groups come last, to fill its final wave.

@@ -121,7 +121,7 @@ class LayerReader {
 
 // Calls `kBody(call, rest...)`, where the rest is what its binding adds. Each part has an entry
 // in `k`.
-template <auto kBody>
+template <auto kBody, Table kTable = Table::kFilled>
 struct Layered {
   template <class... Rest>
   ffi::Error operator()(cudaStream_t stream, ffi::RemainingArgs arguments,
@@ -141,8 +141,9 @@ struct Layered {
     reader.dimension("the results together", columns);
     buffers.read_residual(layer, groups);
     if (!reader.ok()) return reader.error();
-    const cudaError_t status =
-        groups ? launch_tile_table(groups, layer.parts[0].out, stream) : cudaSuccess;
+    const cudaError_t status = groups && kTable == Table::kFilled
+                                   ? launch_tile_table(groups, layer.parts[0].out, stream)
+                                   : cudaSuccess;
     if (status != cudaSuccess) return to_error(status);
     return kBody(LayerCall{stream, layer, groups, **results.get<Buffer>(results.size() - 1)},
                  rest...);

@@ -33,7 +33,7 @@ inline Groups read_groups(Reader& reader, Buffer sizes, Buffer table, GroupsAttr
   const auto [rows, height, k_grouped] = attribute;
   const int count = reader.dimension("group_sizes", sizes.element_count());
   reader.require(count > 0 && rows > 0, "the groups", "are empty");
-  if (!reader.require(height >= 16 && height <= 256 && (height & (height - 1)) == 0, "an M tile",
+  if (!reader.require(height >= 16 && height <= 256 && height % 16 == 0, "an M tile",
                       "has an impossible height"))
     return {};
   const int capacity =
@@ -111,16 +111,21 @@ struct Dense {
   }
 };
 
-template <auto kBody, bool kMnMajor = false>
+// How the table of a call's groups is filled before its body runs, if it is.
+enum class Table { kFilled, kForMnMajor, kLeftToBody };
+
+template <auto kBody, Table kTable = Table::kFilled>
 struct Grouped {
   template <class... Rest>
   ffi::Error operator()(cudaStream_t stream, ffi::RemainingArgs operands, Result out,
                         EncodingAttribute lhs, EncodingAttribute rhs, int64_t k, Result table,
                         GroupsAttribute groups, Rest... rest) const {
+    constexpr bool kMnMajor = kTable == Table::kForMnMajor;
     Reader reader;
     const ProductCall call =
         read_grouped_product(reader, stream, operands, *out, lhs, rhs, k, *table, groups, kMnMajor);
     if (!reader.ok()) return reader.error();
+    if (kTable == Table::kLeftToBody) return kBody(call, rest...);
     const cudaError_t status = (kMnMajor ? launch_unpadded_table : launch_tile_table)(
         call.groups, call.product.out, stream);
     return status == cudaSuccess ? kBody(call, rest...) : to_error(status);

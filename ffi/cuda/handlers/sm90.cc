@@ -229,7 +229,8 @@ JAXMMA_HANDLER(kGroupedFp8Gemm, Grouped<fp8_gemm>{}, tiled(bind_grouped()).Ret<B
 JAXMMA_HANDLER(kGroupedMxfp8Gemm, Grouped<mxfp8_gemm>{}, tiled(bind_grouped()).Ret<Buffer>());
 JAXMMA_HANDLER(kGroupedMxFold, Grouped<mx_fold>{}, folding(bind_grouped()));
 JAXMMA_HANDLER(kGroupedBf16Gemm, Grouped<bf16_gemm<false> >{}, widening(bind_grouped()));
-JAXMMA_HANDLER(kMnMajorGemm, (Grouped<bf16_gemm<true>, true>{}), widening(bind_grouped()));
+JAXMMA_HANDLER(kMnMajorGemm, (Grouped<bf16_gemm<true>, Table::kForMnMajor>{}),
+               widening(bind_grouped()));
 
 }  // namespace
 }  // namespace jaxmma::sm90

@@ -98,15 +98,19 @@ cudaError_t fall_back(ProductCall call, const Problem& problem) {
   return launch_dequant_gemm(call.product, call.stream, call.groups);
 }
 
-// The pre-pass rotates bfloat16 tokens a chunk or two at a time, and measures none beforehand.
-void check_rotation(Reader& reader, const Problem& problem) {
+// Whether the pre-pass measures nothing before it arranges a block.
+bool has_local_scales(const Problem& problem) {
   const Quantization& q = problem.pending;
-  const bool local =
-      !problem.quantizes() || (q.format.block_length != kWholeAxis && !q.has_tensor_scale);
+  return !problem.quantizes() || (q.format.block_length != kWholeAxis && !q.has_tensor_scale);
+}
+
+// The pre-pass rotates bfloat16 tokens a chunk or two at a time.
+void check_rotation(Reader& reader, const Problem& problem) {
   const Operand& x = problem.product.activations;
-  reader.require(problem.rotation == 0 || (is_rotation(problem.rotation) && local &&
-                                           x.encoding.element == Element::kBfloat16 && !x.scales),
-                 "the rotation", "does not fit the activations");
+  reader.require(
+      problem.rotation == 0 || (is_rotation(problem.rotation) && has_local_scales(problem) &&
+                                x.encoding.element == Element::kBfloat16 && !x.scales),
+      "the rotation", "does not fit the activations");
 }
 
 // Completes a problem that has its operands, its tiling and its layer. It leaves the first
@@ -117,8 +121,8 @@ void read_problem(Reader& reader, Problem& problem, EncodingAttribute format, bo
   const Tiling tiling = problem.tiling;
   Quantization& pending = problem.pending;
   if (reader.ok()) pending = read_pending(reader, product, format, floor_scales);
-  reader.require(!problem.quantizes() || !problem.groups, "the groups' tokens",
-                 "cannot be quantized here");
+  reader.require(!problem.groups || has_local_scales(problem), "the groups' tokens",
+                 "can be quantized here only in blocks");
   if (reader.ok()) check_tiling(reader, problem), check_rotation(reader, problem);
   if (!reader.ok()) return;
 

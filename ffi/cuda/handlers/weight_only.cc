@@ -11,6 +11,7 @@ cudaError_t fall_back(ProductCall call, int splits) {
   if (splits > 1)
     JAXMMA_TRY(cudaMemsetAsync(out.data, 0, out.row_bytes() * out.rows * out.batch, call.stream));
   out.batch /= splits;
+  if (call.groups) JAXMMA_TRY(launch_tile_table(call.groups, out, call.stream));
   return sm80::launch_dequant_gemm(call.product, call.stream, call.groups);
 }
 
@@ -50,9 +51,9 @@ bool can_stream(const WeightProduct& product) {
 }
 
 cudaError_t launch(const WeightProduct& product, const Layer& layer, const Groups& groups,
-                   int warps, cudaStream_t stream) {
+                   int warps, int rotation, cudaStream_t stream) {
   return groups ? sm80::launch_grouped_weight_only(product, layer, groups, warps, stream)
-                : sm80::launch_weight_only(product, layer, false, stream);
+                : sm80::launch_weight_only(product, layer, rotation, stream);
 }
 
 ffi::Error few_tokens(const ProductCall& call, bool weights_first, int32_t splits, int32_t warps) {
@@ -61,37 +62,20 @@ ffi::Error few_tokens(const ProductCall& call, bool weights_first, int32_t split
   check_tokens(reader, product, call.groups, warps);
   if (!reader.ok()) return reader.error();
   return to_error(can_stream(product)
-                      ? launch(product, Layer::of(product), call.groups, warps, call.stream)
+                      ? launch(product, Layer::of(product), call.groups, warps, 0, call.stream)
                       : fall_back(call, splits));
-}
-
-// The rotated activations go to the workspace.
-ffi::Error rotate_and_multiply(const LayerCall& call, WeightProduct product, int rotation) {
-  Reader reader;
-  Operand& x = product.activations;
-  const int64_t length = x.row_bytes / 2;
-  reader.require(is_rotation(rotation) && length % rotation == 0 && !call.groups &&
-                     x.encoding.element == Element::kBfloat16,
-                 "the rotation", "does not fit the activations");
-  auto* rotated = reader.array<uint8_t>("workspace", call.workspace, ffi::BF16,
-                                        {product.batch, x.rows, length});
-  if (!reader.require(is_aligned(rotated), "workspace", "is not aligned")) return reader.error();
-  const cudaError_t status =
-      sm80::launch_rotate(std::exchange(x.data, rotated), rotated, length * x.rows * product.batch,
-                          rotation, call.stream);
-  return to_error(status == cudaSuccess
-                      ? sm80::launch_weight_only(product, call.layer, true, call.stream)
-                      : status);
 }
 
 ffi::Error few_tokens_layer(const LayerCall& call, int32_t warps, int32_t rotation) {
   Reader reader;
   const WeightProduct product = read_weight_product(reader, call);
   check_tokens(reader, product, call.groups, warps);
-  if (!reader.require(can_stream(product), "the operands' rows", "must be padded"))
-    return reader.error();
-  if (rotation != 0) return rotate_and_multiply(call, product, rotation);
-  return to_error(launch(product, call.layer, call.groups, warps, call.stream));
+  reader.require(can_stream(product), "the operands' rows", "must be padded");
+  reader.require(rotation == 0 || (is_rotation(rotation) && !call.groups &&
+                                   product.activations.encoding.element == Element::kBfloat16),
+                 "the rotation", "does not fit the activations");
+  if (!reader.ok()) return reader.error();
+  return to_error(launch(product, call.layer, call.groups, warps, rotation, call.stream));
 }
 
 ffi::Error few_dense_tokens(const ProductCall& call, bool weights_first, int32_t splits) {
@@ -99,9 +83,9 @@ ffi::Error few_dense_tokens(const ProductCall& call, bool weights_first, int32_t
 }
 
 JAXMMA_HANDLER(kFewTokens, Split<few_dense_tokens>{}, with_roles(bind_product()));
-JAXMMA_HANDLER(kFewTokensLayer, Layered<few_tokens_layer>{},
+JAXMMA_HANDLER(kFewTokensLayer, (Layered<few_tokens_layer, Table::kLeftToBody>{}),
                bind_layer().Attr<int32_t>("warps").Attr<int32_t>("rotation"));
-JAXMMA_HANDLER(kGroupedFewTokens, Grouped<few_tokens>{},
+JAXMMA_HANDLER(kGroupedFewTokens, (Grouped<few_tokens, Table::kLeftToBody>{}),
                with_roles(bind_grouped()).Attr<int32_t>("warps"));
 
 }  // namespace

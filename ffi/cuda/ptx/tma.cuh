@@ -105,6 +105,18 @@ __device__ __forceinline__ void tma_load_multicast(void* target, const CUtensorM
                                   position, &done.state, uint16_t{0b11});
 }
 
+__device__ __forceinline__ void tma_load_multicast(void* target, const CUtensorMap& map,
+                                                   Corner corner, Mbarrier& done,
+                                                   Eviction eviction) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6, %7;" ::"r"(
+          shared_address(target)),
+      "l"(&map), "r"(corner.column), "r"(corner.row), "r"(corner.batch), "r"(shared_address(&done)),
+      "h"(uint16_t{0b11}), "l"(createpolicy(eviction))
+      : "memory");
+}
+
 __device__ __forceinline__ void tma_store(const CUtensorMap& map, Corner corner,
                                           const void* source) {
   const int32_t position[] = {corner.column, corner.row, corner.batch};

@@ -30,11 +30,15 @@ __device__ __forceinline__ void transform(Hadamard hadamard, float* values) {
     values[i] = fmaf(values[i], second ? -1.0f : 1.0f, __shfl_xor_sync(kWholeWarp, values[i], 1));
 }
 
+__device__ __forceinline__ float rotation_factor(int size) {
+  return size == kChunk ? 0.25f : 0.17677669529f;
+}
+
 // The rotation of stored weights and of their activations: H / sqrt(size), in groups of one chunk
 // or of two.
 __device__ __forceinline__ void rotate(int size, float* values) {
   transform({size, 1, 0}, values);
-  const float factor = size == kChunk ? 0.25f : 0.17677669529f;
+  const float factor = rotation_factor(size);
 #pragma unroll
   for (int i = 0; i < kChunk; ++i) values[i] *= factor;
 }

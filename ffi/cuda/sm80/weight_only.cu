@@ -6,9 +6,11 @@
 // memory in a fixed order.
 #include <algorithm>
 
+#include "cuda/common/group_rows.cuh"
 #include "cuda/common/launch.cuh"
 #include "cuda/epilogue/row_pair_store.cuh"
 #include "cuda/weight_only/k_block_reader.cuh"
+#include "cuda/weight_only/token_rotation.cuh"
 
 namespace jaxmma::sm80 {
 namespace {
@@ -16,10 +18,11 @@ namespace {
 constexpr int kTiles = 4;  // The most that a team takes.
 constexpr int kWarpsPerSm = 16;
 
-template <class FormatType, int kTokenGroups>
+template <class FormatType, int kTokenGroups, bool kRotatesTokens = false>
 struct Config {
   using Format = FormatType;
   static constexpr int kGroups = kTokenGroups;  // Of 8 tokens.
+  static constexpr bool kRotates = kRotatesTokens;
 
   union WarpStorage {
     struct {
@@ -42,8 +45,8 @@ struct Arguments {
   Deal deals[kMostParts];
   uint32_t token_blocks;
   int team_warps;
-  bool follows_rotation;
-  const MTile* m_tiles;
+  int rotation;
+  Groups groups;
   Layer layer;
 };
 
@@ -74,6 +77,23 @@ class TokenReader {
         ptx::cp_async<16, ptx::Cache::kL1>(&target[token][0] + place(lane() / 16, lane() % 16),
                                            source, within_k);
     }
+  }
+
+  // Each lane turns what it has copied itself, which must have landed.
+  __device__ __forceinline__ void rotate(Stored& stored, const TokenRotation& rotation) const {
+    const int count = __shfl_sync(kWholeWarp, tokens_, 0);
+    uint4* own = &stored[0][0] + place(lane() / 16, lane() % 16);
+    // All loads come first, so that the pairs of tokens do not wait for each other.
+    auto rotate_pairs = [&](auto pairs) {
+      uint4 vectors[decltype(pairs)::value];
+#pragma unroll
+      for (int i = 0; i < pairs; ++i) vectors[i] = own[32 * i];
+#pragma unroll
+      for (int i = 0; i < pairs; ++i) own[32 * i] = rotation(vectors[i]);
+    };
+    count <= 2   ? rotate_pairs(std::integral_constant<int, 1>{})
+    : count <= 4 ? rotate_pairs(std::integral_constant<int, 2>{})
+                 : rotate_pairs(std::integral_constant<int, 4 * kGroups>{});
   }
 
   __device__ __forceinline__ void take(const Stored& source,
@@ -205,25 +225,23 @@ __device__ __forceinline__ void multiply_work_tile(const Arguments& arguments,
   KBlockReader<Format> weights(arguments.layer, team.part, work.group, team.first_row, team.tiles,
                                work.first_k_block + team.rank);
   const TokenReader<C::kGroups> tokens(product, work);
-  auto request = [&](int tile, bool with_tokens = true) {
+  const TokenRotation rotation(arguments.rotation);
+  auto request_weights = [&](int tile) {
+    if (weights.k_block() < work.end_k_block) weights.request(own.weights[tile], tile);
+  };
+  auto request_tokens = [&] {
+    if (weights.k_block() < work.end_k_block) tokens.request(own.tokens, weights.k_block());
+  };
+  auto request = [&](int tile) {
     if (weights.k_block() >= work.end_k_block) return;
     weights.request(own.weights[tile], tile);
-    if (tile == 0 && with_tokens) tokens.request(own.tokens, weights.k_block());
+    if (tile == 0) tokens.request(own.tokens, weights.k_block());
   };
-  // The rotation lets this kernel start only once all before it have finished.
-  const bool early = arguments.follows_rotation;
-  if (!early) grid_dependency_wait();
+  grid_dependency_wait();
 #pragma unroll
   for (int tile = 0; tile < kTiles; ++tile) {
-    if (tile < team.tiles) request(tile, !early);
+    if (tile < team.tiles) request(tile);
     ptx::cp_async_commit_group();
-  }
-  if (early) {
-    grid_dependency_wait();
-    if (team.tiles > 0 && weights.k_block() < work.end_k_block)
-      tokens.request(own.tokens, weights.k_block());
-    ptx::cp_async_commit_group();
-    ptx::cp_async_wait_group<0>();
   }
 
   float total[kTiles][C::kGroups][4] = {};
@@ -241,8 +259,16 @@ __device__ __forceinline__ void multiply_work_tile(const Arguments& arguments,
       Run<Format> runs[2];
       ptx::cp_async_wait_group<kTiles - 1>();
       weights.take(own.weights[tile], k_block, runs);
-      if (tile == 0) tokens.take(own.tokens, operands);
-      request(tile);
+      if (C::kRotates && tile == 0) {
+        request_weights(tile);
+        tokens.rotate(own.tokens, rotation);
+        tokens.take(own.tokens, operands);
+        __syncwarp();
+        request_tokens();
+      } else {
+        if (tile == 0) tokens.take(own.tokens, operands);
+        request(tile);
+      }
       ptx::cp_async_commit_group();
       multiply_k_block(runs, operands, total[tile]);
     }
@@ -264,13 +290,23 @@ __global__ void __launch_bounds__(32 * kWarpsPerSm, 1)
                                                    arguments.token_blocks, 8 * C::kGroups));
 }
 
+// The table's launch would be a large part of a product of very few rows.
+JAXMMA_INLINE bool needs_table(const Groups& groups) {
+  return groups.rows > kFewTokens || groups.count > 256;
+}
+
 // Each CTA takes the loop that suits the tokens in its M tile.
 template <class Format>
 __global__ void __launch_bounds__(32 * kWarpsPerSm, 1)
     grouped_weight_only_kernel(const __grid_constant__ Arguments arguments) {
   grid_dependency_wait();
-  const WorkTile work = WorkTile::grouped(arguments.product, arguments.row_blocks.count(),
-                                          arguments.m_tiles, blockIdx.x);
+  auto m_tile = [&](uint32_t index) {
+    const Groups& groups = arguments.groups;
+    return needs_table(groups) ? groups.m_tiles[index]
+                               : find_m_tile(groups, arguments.layer.parts[0].out, index);
+  };
+  const WorkTile work =
+      WorkTile::grouped(arguments.product, arguments.row_blocks.count(), m_tile, blockIdx.x);
   const int tokens = work.end_token - int(work.first_token);
   if (tokens > 8) {
     multiply_work_tile<Config<Format, 2>>(arguments, work);
@@ -300,9 +336,19 @@ void deal_tiles(Arguments& arguments, int64_t ctas, int most) {
   });
 }
 
+// Where a few M tiles make only a wave or two of teams, smaller teams may fill them better.
+int tiles_for_a_team(const Layer& layer, int64_t m_tiles, int slots) {
+  auto time = [&](int each) {
+    return ceil_div(m_tiles * ceil_div(tiles_of(layer, 0), each), slots) * (each + 1);
+  };
+  return m_tiles * tiles_of(layer, 0) <= 2 * kTiles * slots && time(kTiles - 1) < time(kTiles)
+             ? kTiles - 1
+             : kTiles;
+}
+
 template <class C>
-cudaError_t launch_configured(const WeightProduct& product, const Layer& layer,
-                              bool follows_rotation, cudaStream_t stream) {
+cudaError_t launch_configured(const WeightProduct& product, const Layer& layer, int rotation,
+                              cudaStream_t stream) {
   int sms, shared_limit;
   JAXMMA_TRY(count_sms(&sms));
   JAXMMA_TRY(device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, &shared_limit));
@@ -322,8 +368,7 @@ cudaError_t launch_configured(const WeightProduct& product, const Layer& layer,
     row_blocks = slots;
     if (tiles <= kTiles * slots) team_warps = warps;
   }
-  Arguments arguments{product,          {},      {},   uint32_t(token_blocks), team_warps,
-                      follows_rotation, nullptr, layer};
+  Arguments arguments{product, {}, {}, uint32_t(token_blocks), team_warps, rotation, {}, layer};
   deal_tiles(arguments, row_blocks, kTiles * warps / team_warps);
   const Grid grid{arguments.row_blocks.count() * copies, 32 * warps, warps * warp_bytes};
   return launch<weight_only_kernel<C>>(grid, stream, arguments);
@@ -331,26 +376,31 @@ cudaError_t launch_configured(const WeightProduct& product, const Layer& layer,
 
 }  // namespace
 
-cudaError_t launch_weight_only(const WeightProduct& product, const Layer& layer,
-                               bool follows_rotation, cudaStream_t stream) {
+cudaError_t launch_weight_only(const WeightProduct& product, const Layer& layer, int rotation,
+                               cudaStream_t stream) {
   return with_weight_format(product.weights.encoding, [&](auto format) {
     using Format = decltype(format);
+    if (rotation != 0)
+      return launch_configured<Config<Format, 1, true>>(product, layer, rotation, stream);
     return product.activations.rows <= 8
-               ? launch_configured<Config<Format, 1>>(product, layer, follows_rotation, stream)
-               : launch_configured<Config<Format, 2>>(product, layer, follows_rotation, stream);
+               ? launch_configured<Config<Format, 1>>(product, layer, 0, stream)
+               : launch_configured<Config<Format, 2>>(product, layer, 0, stream);
   });
 }
 
 cudaError_t launch_grouped_weight_only(const WeightProduct& product, const Layer& layer,
                                        const Groups& groups, int warps, cudaStream_t stream) {
-  int shared_limit;
+  int sms, shared_limit;
+  JAXMMA_TRY(count_sms(&sms));
   JAXMMA_TRY(device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, &shared_limit));
+  if (needs_table(groups)) JAXMMA_TRY(launch_tile_table(groups, layer.parts[0].out, stream));
   return with_weight_format(product.weights.encoding, [&](auto format) {
     using Format = decltype(format);
     const int warp_bytes = sizeof(typename Config<Format, kFewTokens / 8>::WarpStorage);
     const int team = std::min({warps, kWarpsPerSm, shared_limit / warp_bytes});
-    Arguments arguments{product, {}, {}, 1, team, false, groups.m_tiles, layer};
-    deal_tiles(arguments, 0, kTiles);
+    Arguments arguments{product, {}, {}, 1, team, 0, groups, layer};
+    const int slots = sms * std::min(kWarpsPerSm, shared_limit / warp_bytes) / team;
+    deal_tiles(arguments, 0, tiles_for_a_team(layer, groups.capacity, slots));
     const Grid grid{int64_t(groups.capacity) * arguments.row_blocks.count(), 32 * team,
                     team * warp_bytes};
     return launch<grouped_weight_only_kernel<Format>>(grid, stream, arguments);

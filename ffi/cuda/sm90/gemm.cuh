@@ -6,6 +6,7 @@
 
 #include "cuda/common/launch.cuh"
 #include "cuda/sm90/consumer.cuh"
+#include "cuda/sm90/eviction.cuh"
 #include "cuda/sm90/producer.cuh"
 
 namespace jaxmma::sm90 {
@@ -87,6 +88,7 @@ cudaError_t launch_gemm(const Layer& layer, const Groups& groups, Tiling tiling,
                         cudaStream_t stream, const PreparedScales<Config::kPromotion>& scales) {
   GemmArguments<Config> arguments{
       {}, scales, Scheduler(layer, groups, tiling), tiling.cluster, layer};
+  arguments.eviction = weights_eviction(layer.parts[0].out.rows, groups);
   const int64_t tiles = arguments.scheduler.most_tiles();
   if (groups && groups.height != kTileRows * tiling.cluster) return cudaErrorInvalidConfiguration;
   if (layer.gated() && Config::kWidth != kGatedWidth) return cudaErrorInvalidConfiguration;

@@ -105,7 +105,8 @@ struct GemmArguments {
   PreparedScales<Config::kPromotion> scales;
   Scheduler scheduler;
   int cluster;
-  Layer layer;  // Of one product with no epilogue, unless the work is a layer.
+  Layer layer;             // Of one product with no epilogue, unless the work is a layer.
+  ptx::Eviction eviction;  // Of rhs.
 
   __device__ bool gated() const {
     return Config::kLayer && Config::kWidth == kGatedWidth && layer.gated();

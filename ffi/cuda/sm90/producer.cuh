@@ -65,10 +65,11 @@ __device__ __forceinline__ void fill(const GemmArguments<Config>& arguments,
   ptx::tma_load(shared.lhs[stage], arguments.maps[tile.part].lhs,
                 {tile.lhs_matrix, int(tile.row), k}, full);
   if (arguments.cluster == 2) {
-    ptx::tma_load_multicast(rhs + rank * kHalf * 8, map(rank), corner(rank), full);
+    ptx::tma_load_multicast(rhs + rank * kHalf * 8, map(rank), corner(rank), full,
+                            arguments.eviction);
   } else {
-    ptx::tma_load(rhs, map(0), corner(0), full);
-    ptx::tma_load(rhs + kHalf * 8, map(1), corner(1), full);
+    ptx::tma_load(rhs, map(0), corner(0), full, arguments.eviction);
+    ptx::tma_load(rhs + kHalf * 8, map(1), corner(1), full, arguments.eviction);
   }
   if constexpr (kColumnScales) {
     const float* scales =

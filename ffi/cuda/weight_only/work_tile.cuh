@@ -41,11 +41,12 @@ struct WorkTile {
   }
 
   // CTAs are numbered by [M tile, block of rows].
+  template <class Find>
   __device__ __forceinline__ static WorkTile grouped(const WeightProduct& product,
-                                                     uint32_t row_blocks, const MTile* m_tiles,
+                                                     uint32_t row_blocks, Find find_m_tile,
                                                      uint32_t index) {
     const uint32_t row_block = split_off(index, row_blocks);
-    const MTile m_tile = m_tiles[index];
+    const MTile m_tile = find_m_tile(index);
     return {0,
             0,
             m_tile.group,

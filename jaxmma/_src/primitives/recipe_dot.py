@@ -22,7 +22,7 @@ from jaxmma._src.backends.debug import Pin
 from jaxmma._src.backends.target import Target
 from jaxmma._src.backends.xla.epilogue import apply_epilogue
 from jaxmma._src.core.epilogue import Epilogue
-from jaxmma._src.core.formats import has_independent_rows
+from jaxmma._src.core.formats import has_independent_rows, has_local_scales
 from jaxmma._src.core.groups import Groups
 from jaxmma._src.core.hadamard import Unrotated
 from jaxmma._src.core.hidden import Hidden
@@ -149,11 +149,17 @@ def _quantized(
 def _pending(product: RecipeProduct) -> Pending | None:
     """The plain operand beside a stored one, if a kernel could rotate or quantize it."""
     params = product.params
-    if params.constant is None or product.groups is not None:
+    if params.constant is None:
         return None
     side = params.constant.other
     format, x = params.format(side), product.operands[side].data
     spec = None if format is None else params.spec(Rounding(format), -1)
+    if product.groups is not None:
+        # Rows that were quantized before they were copied stay so.
+        is_new = side is Side.LHS and product.quantized_lhs is None and not product.groups.k_grouped
+        is_local = format is not None and has_local_scales(format) and has_independent_rows(format)
+        if not (is_new and is_local) or isinstance(product.source, Unrotated):
+            return None
     if isinstance(product.source, Unrotated):
         return Pending(side, product.source.values, spec, product.source.size)
     if spec is None or (params.stacked[side] > 1 and not has_independent_rows(format)):

@@ -1,5 +1,6 @@
 // The streaming product's one pre-pass, and its launcher.
 #include "cuda/common/launch.cuh"
+#include "cuda/sm90/eviction.cuh"
 #include "cuda/sm90/stream/arrange_scales.cuh"
 #include "cuda/sm90/stream/arrange_tokens.cuh"
 #include "cuda/sm90/stream/schedule.cuh"
@@ -13,7 +14,7 @@ constexpr int kWarps = kArrangeThreads / 32;
 // one of the main kernel's.
 struct Division {
   uint32_t scale_ctas;
-  uint32_t scale_part_bits;  // The logarithm of the warps for each eight rows.
+  ScalePlan scales;
   uint32_t token_ctas;
   uint32_t token_warps;  // For each token.
 };
@@ -21,16 +22,16 @@ struct Division {
 // Keeps the memory busy until the main kernel runs, with the start of a CTA's weights. It gives the
 // pre-pass's own loads a head start, since they would queue behind these.
 __device__ __forceinline__ void prefetch_weights(const Arguments& arguments, uint32_t cta) {
-  constexpr uint32_t kRowBytes = 384, kCyclesPerScaleByte = 375;
+  constexpr uint32_t kRowBytes = 384, kCyclesPerScaleByte = 200;
   const uint32_t head_start =
       kCyclesPerScaleByte * k_block_scale_bytes(arguments.problem.product.weights.encoding.scale);
-  Schedule schedule(arguments, cta);
+  Walk walk(arguments);
+  walk.start(cta);
   uint32_t left = kRowBytes / arguments.box_bytes;
   for (const uint32_t start = clock(); uint32_t(clock()) - start < head_start;) {
   }
-  for (Segment segment = schedule.next(); segment.steps > 0 && left > 0;
-       segment = schedule.next()) {
-    const WorkTile work = schedule.locate(segment.tile);
+  for (; walk.segment.steps > 0 && left > 0; walk.advance()) {
+    const auto& [_, segment, work] = walk;
     const WeightRow top = arguments.problem.weight_row(work.row_block, 0);
     for (uint32_t i = 0; i < segment.steps && left > 0; ++i, --left) {
       const ptx::Corner corner{work.group, int(top.row),
@@ -41,19 +42,30 @@ __device__ __forceinline__ void prefetch_weights(const Arguments& arguments, uin
   }
 }
 
+__device__ __forceinline__ void mark_sums_absent(const Problem& problem, uint32_t cta) {
+  if (problem.tiling.width > kWidestUnflagged) {
+    if (threadIdx.x < kMostConsumerWarps)
+      problem.workspace.ready[cta * kMostConsumerWarps + threadIdx.x] = 0;
+    return;
+  }
+  const uint32_t vectors = kRows * problem.tiling.width / 4;
+  uint4* sums = reinterpret_cast<uint4*>(problem.workspace.shared_sums) + cta * vectors;
+#pragma unroll 1
+  for (uint32_t i = threadIdx.x; i < vectors; i += kArrangeThreads)
+    sums[i] = {kAbsent, kAbsent, kAbsent, kAbsent};
+}
+
 template <class Known>
 __global__ void __launch_bounds__(kArrangeThreads, Known::kUsual ? 5 : 4)
-    arrange_kernel(const __grid_constant__ Arguments arguments, const Division division) {
+    arrange_kernel(const __grid_constant__ Arguments arguments,
+                   const __grid_constant__ Division division) {
   const Problem& problem = arguments.problem;
   const uint32_t warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);
   const uint32_t token_cta = blockIdx.x - division.scale_ctas;
   grid_dependency_wait();
   if (!problem.layer.condition.holds()) return;
   if (blockIdx.x < division.scale_ctas) {
-    const uint32_t number = blockIdx.x * kWarps + warp, parts = 1 << division.scale_part_bits;
-    const ScaleRow row(
-        problem, ((number >> division.scale_part_bits) * 32 + threadIdx.x % 32) / ScaleRow::kLanes);
-    row.arrange(number & (parts - 1), parts);
+    ScaleRow(problem, division.scales, blockIdx.x * division.scales.cta_rows()).arrange();
   } else if (token_cta < division.token_ctas) {
     const uint32_t number = token_cta * kWarps + warp, slot = number / division.token_warps;
     const Token<Known> token(problem, slot);
@@ -61,8 +73,7 @@ __global__ void __launch_bounds__(kArrangeThreads, Known::kUsual ? 5 : 4)
       token.arrange((number - slot * division.token_warps) * 32, division.token_warps * 32);
   } else {
     const uint32_t cta = token_cta - division.token_ctas;
-    if (threadIdx.x < kMostConsumerWarps)
-      problem.workspace.ready[cta * kMostConsumerWarps + threadIdx.x] = 0;
+    if (problem.tiling.splits > 1) mark_sums_absent(problem, cta);
     if (threadIdx.x == 32 && !problem.groups) prefetch_weights(arguments, cta);
   }
 }
@@ -80,6 +91,9 @@ cudaError_t with_known_tokens(const Problem& problem, Function function) {
     if (format == kBlockFp8) return function(UsualTokens<kBlockFp8>{});
     if (format == kMxfp8) return function(UsualTokens<kMxfp8>{});
   }
+  if (problem.tiling.fp8 && x.encoding.element == Element::kE4M3 && x.has_aligned_chunks() &&
+      problem.product.k % kChunk == 0)
+    return function(UsualTokens<kNoFormat, Element::kE4M3>{});
   return function(AnyTokens{});
 }
 
@@ -108,14 +122,11 @@ cudaError_t launch_arrange(const Arguments& arguments, cudaStream_t stream) {
   const int64_t turns = ceil_div(counts.k_blocks * kChunksPerBlock, 32);
   const int64_t warps =
       scans_rows ? kWarps : ceil_div(turns, std::min<int64_t>(ceil_div(slots * turns, 2048), 4));
-  // Likewise, few rows of scales are shared among warps until each has about two turns.
-  int64_t scale_ctas =
-      int64_t(counts.matrices) * counts.row_blocks * kRows * ScaleRow::kLanes / kArrangeThreads;
-  uint32_t part_bits = 0;
-  for (; counts.scale_pieces >> part_bits > 8 && scale_ctas < 200 && part_bits < 3; ++part_bits)
-    scale_ctas *= 2;
+  const ScalePlan scales(problem);
+  const int64_t scale_ctas =
+      int64_t(counts.matrices) * counts.row_blocks * kRows / scales.cta_rows();
   const int64_t token_ctas = slots * warps / kWarps;
-  const Division division{uint32_t(scale_ctas), part_bits, uint32_t(token_ctas), uint32_t(warps)};
+  const Division division{uint32_t(scale_ctas), scales, uint32_t(token_ctas), uint32_t(warps)};
   const Grid grid{scale_ctas + token_ctas + arguments.ctas, kArrangeThreads};
   return with_known_tokens(problem, [&](auto known) {
     return jaxmma::launch<arrange_kernel<decltype(known)>>(grid, stream, arguments, division);
@@ -132,6 +143,7 @@ cudaError_t launch(const Problem& problem, cudaStream_t stream) {
   arguments.ctas = std::min<uint32_t>(problem.counts.ctas, sms);
   arguments.steps = ceil_div(product.k, length);
   arguments.box_bytes = length * bits / 8;
+  arguments.eviction = weights_eviction(product.activations.rows, problem.groups);
   for (int i = 0; i < problem.layer.count; ++i) {
     const Operand& weights = problem.layer.parts[i].rhs;
     const ptx::TensorShape shape{1, int(problem.counts.matrices), weights.rows,

@@ -8,86 +8,127 @@
 
 namespace jaxmma::sm90::stream {
 
-// A warp takes eight rows, so that it writes whole sectors, and four lanes take turns with a row's
-// *pieces* of 16 bytes. Long rows are shared by several warps, each of which takes one *part*.
-class ScaleRow {
- public:
-  static constexpr int kLanes = 4;
+// What the host works out for all rows. The pre-pass is short enough for each instruction to show.
+struct ScalePlan {
+  static constexpr int kHeld = 2;  // The *pieces* of 16 bytes that a lane keeps in registers.
 
-  // `number` counts the rows of all the weights' tiles.
-  __device__ __forceinline__ ScaleRow(const Problem& problem, uint32_t number)
-      : problem_(problem),
-        number_(number),
-        matrix_(problem.counts.matrices == 1 ? 0 : number / kRows / problem.counts.row_blocks),
-        own_(problem.weight_row(number / kRows - matrix_ * problem.counts.row_blocks,
-                                number % kRows)),
-        weights_(problem.layer.parts[own_.part].rhs),
-        row_(weights_.clamp(own_.row)) {
-    const int size = problem_.product.weights.encoding.scale == ScaleType::kFloat32 ? 4 : 1;
-    bytes_ = weights_.scale_columns * size;
-    source_ =
-        static_cast<const uint8_t*>(weights_.scales) + weights_.first_scale(matrix_, row_) * size;
+  uint32_t lane_bits;  // The logarithm of the lanes that share a row.
+  uint32_t scale_bytes;
+  uint32_t step_bytes;
+  uint32_t largest_merged;
+  bool rescales_rows, folds;
+
+  explicit ScalePlan(const Problem& problem)
+      : lane_bits(2),
+        scale_bytes(problem.product.weights.encoding.scale == ScaleType::kFloat32 ? 4 : 1),
+        step_bytes(problem.step_k_blocks() *
+                   k_block_scale_bytes(problem.product.weights.encoding.scale)),
+        largest_merged(largest_merged_byte(problem.product.weights.encoding.element)),
+        rescales_rows(problem.rescales_rows()),
+        folds(problem.folds()) {
+    while (lane_bits < 5 && uint32_t(kHeld << lane_bits) < problem.counts.scale_pieces) ++lane_bits;
   }
 
-  __device__ __forceinline__ void arrange(uint32_t part, uint32_t parts) const {
+  JAXMMA_INLINE uint32_t cta_rows() const { return kArrangeThreads >> lane_bits; }
+
+  // A thread's row in the CTA, and its first piece. Neighbours share a row only if they must find
+  // its largest scale: those of different rows write whole sectors.
+  __device__ uint32_t row() const {
+    return rescales_rows ? threadIdx.x >> lane_bits : threadIdx.x & (cta_rows() - 1);
+  }
+  __device__ uint32_t first_piece() const {
+    return rescales_rows ? threadIdx.x & ((1 << lane_bits) - 1)
+                         : (threadIdx.x << lane_bits) / kArrangeThreads;
+  }
+};
+
+class ScaleRow {
+ public:
+  // `first` numbers the CTA's first row, through all the weights' tiles. A CTA stays within half a
+  // tile, and so within one weight.
+  __device__ __forceinline__ ScaleRow(const Problem& problem, const ScalePlan& plan, uint32_t first)
+      : problem_(problem),
+        plan_(plan),
+        tile_(first / kRows),
+        local_(first % kRows + plan.row()),
+        matrix_(problem.counts.matrices == 1 ? 0 : tile_ / problem.counts.row_blocks),
+        top_(problem.weight_row(tile_ - matrix_ * problem.counts.row_blocks, first % kRows)),
+        weights_(problem.layer.parts[top_.part].rhs),
+        row_(weights_.clamp(top_.row + plan.row())),
+        bytes_(weights_.scale_columns * plan.scale_bytes),
+        source_(static_cast<const uint8_t*>(weights_.scales) +
+                weights_.first_scale(matrix_, row_) * plan.scale_bytes) {}
+
+  __device__ __forceinline__ void arrange() const {
     if (problem_.groups && problem_.groups.spans[matrix_].size == 0) return;
+    const uint32_t lanes = 1 << plan_.lane_bits, first = plan_.first_piece();
+    const uint32_t pieces = problem_.counts.scale_pieces, rest = first + kHeld * lanes;
+    uint4 held[kHeld];
     if (__builtin_expect(weights_.scales && is_aligned(weights_.scales, bytes_), true)) {
-      arrange<8>(part, parts, [&](uint32_t piece) {
-        return 16 * piece < bytes_ ? reinterpret_cast<const uint4*>(source_)[piece] : uint4{};
-      });
+#pragma unroll
+      for (int i = 0; i < kHeld; ++i) {
+        const uint32_t piece = first + i * lanes;
+        held[i] = 16 * piece < bytes_ ? reinterpret_cast<const uint4*>(source_)[piece] : uint4{};
+      }
     } else {
-      arrange<2>(part, parts, [&](uint32_t piece) { return read_unaligned(piece); });
+#pragma unroll
+      for (int i = 0; i < kHeld; ++i) held[i] = read_unaligned(first + i * lanes);
     }
+
+    Restatement restate;
+    if (plan_.rescales_rows) {
+      const float post_scale = weights_.post_scale_at(matrix_, row_);
+      LargestByte largest;
+#pragma unroll
+      for (const uint4& piece : held) largest.add(piece);
+#pragma unroll 1
+      for (uint32_t piece = rest; piece < pieces; piece += lanes)
+        largest.add(read_unaligned(piece));
+      restate = Restatement(plan_, largest.over_lanes(lanes));
+      if (first == 0)
+        problem_.workspace.row_scales[tile_ * kRows + local_] =
+            decode_e8m0(restate.row_byte) * post_scale;
+    }
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) {
+      if (first + i * lanes < pieces) write(first + i * lanes, restate(held[i]));
+    }
+#pragma unroll 1
+    for (uint32_t piece = rest; piece < pieces; piece += lanes)
+      write(piece, restate(read_unaligned(piece)));
   }
 
  private:
   static constexpr uint32_t kEach = 0x01010101;
+  static constexpr int kHeld = ScalePlan::kHeld;
 
-  template <int kInFlight, class Read>
-  __device__ __forceinline__ uint32_t largest_byte(uint32_t first, uint32_t stride,
-                                                   Read read) const {
-    const uint32_t pieces = problem_.counts.scale_pieces;
-    uint32_t even = 0, odd = 0;  // The largest bytes, at the top of each half.
-#pragma unroll 1
-    for (; first < pieces; first += kInFlight * stride) {
+  struct LargestByte {
+    uint32_t even = 0, odd = 0;  // At the top of each half.
+
+    __device__ __forceinline__ void add(uint4 piece) {
+      odd = __vimax3_u16x2(__vimax3_u16x2(odd, piece.x, piece.y), piece.z, piece.w);
+      even = __vimax3_u16x2(__vimax3_u16x2(even, piece.x << 8, piece.y << 8), piece.z << 8,
+                            piece.w << 8);
+    }
+
+    __device__ __forceinline__ uint32_t over_lanes(uint32_t lanes) const {
+      uint32_t top = __vmaxu2(even, odd);
+      top = max(top, top << 16) >> 24;
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        const uint4 piece = read(first + i * stride);
-        odd = __vimax3_u16x2(__vimax3_u16x2(odd, piece.x, piece.y), piece.z, piece.w);
-        even = __vimax3_u16x2(__vimax3_u16x2(even, piece.x << 8, piece.y << 8), piece.z << 8,
-                              piece.w << 8);
+      for (uint32_t distance = 1; distance < 32; distance *= 2) {
+        if (distance < 4 || distance < lanes)
+          top = max(top, __shfl_xor_sync(kWholeWarp, top, distance));
       }
+      return top;
     }
-    uint32_t top = __vmaxu2(even, odd);
-    top = max(top, top << 16) >> 24;
-    top = max(top, __shfl_xor_sync(kWholeWarp, top, 1));
-    return max(top, __shfl_xor_sync(kWholeWarp, top, 2));
-  }
+  };
 
-  template <int kInFlight, class Read>
-  __device__ __forceinline__ void arrange(uint32_t part, uint32_t parts, Read read) const {
-    const uint32_t pieces = problem_.counts.scale_pieces,
-                   first = part * kLanes + threadIdx.x % kLanes, stride = parts * kLanes;
-    const float post_scale = problem_.rescales_rows() ? weights_.post_scale_at(matrix_, row_) : 1;
-    // Where no largest is needed, the scan only brings the part into L1, with loads in parallel.
-    const bool whole_row = problem_.rescales_rows();
-    const Restatement restate(problem_, largest_byte<kInFlight>(whole_row ? first % kLanes : first,
-                                                                whole_row ? kLanes : stride, read));
-    uint8_t* tile =
-        problem_.workspace.weight_scales + uint64_t(number_ / kRows) * pieces * kRows * 16;
-    const int step_bytes =
-        problem_.step_k_blocks() * k_block_scale_bytes(problem_.product.weights.encoding.scale);
-#pragma unroll 1
-    for (uint32_t index = first; index < pieces; index += stride) {
-      const uint4 piece = restate(read(index));
-      uint8_t* records = tile + index * kRows * 16;
-      step_bytes == 16  ? write<uint4>(piece, records)
-      : step_bytes == 8 ? write<uint2>(piece, records)
-                        : write<uint32_t>(piece, records);
-    }
-    if (problem_.rescales_rows() && first == 0) {
-      problem_.workspace.row_scales[number_] = decode_e8m0(restate.row_byte) * post_scale;
-    }
+  __device__ __forceinline__ void write(uint32_t index, uint4 piece) const {
+    uint8_t* records = problem_.workspace.weight_scales +
+                       (uint64_t(tile_) * problem_.counts.scale_pieces + index) * kRows * 16;
+    plan_.step_bytes == 16  ? write<uint4>(piece, records)
+    : plan_.step_bytes == 8 ? write<uint2>(piece, records)
+                            : write<uint32_t>(piece, records);
   }
 
   // Cuts a piece into the row's share of one record or of several.
@@ -97,7 +138,7 @@ class ScaleRow {
     memcpy(shares, &piece, 16);
 #pragma unroll
     for (int i = 0; i < 16 / sizeof(Share); ++i)
-      reinterpret_cast<Share*>(records)[i * kRows + number_ % kRows] = shares[i];
+      reinterpret_cast<Share*>(records)[i * kRows + local_] = shares[i];
   }
 
   // Past a row's end, its bytes are zero.
@@ -130,13 +171,12 @@ class ScaleRow {
   // For the 16-bit decoder, it is only the excess over what that can merge with an element's bias.
   struct Restatement {
     uint32_t row_byte = 127;
-    bool folds;
+    bool folds = false;
 
-    __device__ __forceinline__ Restatement(const Problem& problem, uint32_t top)
-        : folds(problem.folds()) {
-      if (!problem.rescales_rows()) return;
-      const int excess = top - largest_merged_byte(problem.product.weights.encoding.element);
-      row_byte = folds || top == 255 ? top : 127 + max(excess, 0);
+    Restatement() = default;
+    __device__ __forceinline__ Restatement(const ScalePlan& plan, uint32_t top)
+        : folds(plan.folds) {
+      row_byte = folds || top == 255 ? top : 127 + max(int(top - plan.largest_merged), 0);
     }
 
     __device__ __forceinline__ uint4 operator()(uint4 piece) const {
@@ -157,11 +197,11 @@ class ScaleRow {
   };
 
   const Problem& problem_;
-  const uint32_t number_, matrix_;
-  const WeightRow own_;
+  const ScalePlan& plan_;
+  const uint32_t tile_, local_, matrix_;
+  const WeightRow top_;  // The CTA's first.
   const Operand& weights_;
-  const uint32_t row_;
-  uint32_t bytes_;
+  const uint32_t row_, bytes_;
   const uint8_t* source_;
 };
 

@@ -11,23 +11,23 @@
 
 namespace jaxmma::sm90::stream {
 
-constexpr int kArrangeThreads = 256;
 constexpr int kChunksPerBlock = kBlockK / kChunk;
 
 // What is known of the activations at compile time. A call this short pays for every instruction
-// that it fetches, so the usual cases have code of their own: bfloat16 in whole, aligned chunks,
-// that stays as it is or is quantized for the FP8 tensor cores.
+// that it fetches, so the usual cases have code of their own: whole, aligned chunks of e4m3 for
+// the FP8 tensor cores, or of bfloat16 that stays as it is or is quantized for them.
 struct AnyTokens {
   static constexpr bool kUsual = false;
 };
-template <int kFormatNumber>
+template <int kFormatNumber, Element kSourceElement = Element::kBfloat16>
 struct UsualTokens {
+  static constexpr Element kElement = kSourceElement;
   static constexpr bool kUsual = true;
   static constexpr int kFormat = kFormatNumber;
 };
 constexpr int kNoFormat = kUnknownFormat;
 
-// A token of the activations, and its place in the tiles. Tiles are filled up with zeros.
+// A token of the activations, and its place in the tiles. K is filled up with zeros.
 template <class Known>
 class Token {
  public:
@@ -52,17 +52,16 @@ class Token {
   // The warp takes 32 chunks from `first`, and again after every `stride`.
   __device__ __forceinline__ void arrange(uint32_t first, uint32_t stride) const {
     const uint32_t chunks = problem_.counts.k_blocks * kChunksPerBlock;
-    if (exists_ && stride < chunks) prefetch(first, stride);
+    if (!exists_) return leave_empty(first, stride);
+    if (stride < chunks) prefetch(first, stride);
     const float largest = quantizes() && !Known::kUsual ? largest_in_row_or_tensor() : 0;
 #pragma unroll 1
     for (; first < chunks; first += stride) {
       const uint32_t chunk = first + threadIdx.x % 32;
-      if (!quantizes() && (Known::kUsual || !is_narrow(activations().encoding.element))) {
+      if (!quantizes() && !is_narrow(element())) {
         float values[kChunk];
         read_rotated(chunk, values);
         write_bf16(chunk, values);
-      } else if (!exists_) {
-        write(chunk, {});
       } else {
         write(chunk, quantizes() ? quantize(chunk, largest) : read_narrow(chunk));
       }
@@ -80,6 +79,21 @@ class Token {
     return problem_.quantizes();
   }
 
+  __device__ Element element() const {
+    if constexpr (Known::kUsual) return Known::kElement;
+    return activations().encoding.element;
+  }
+
+  // No sum of an absent token is stored, so its elements may be anything. It only must not be wide.
+  __device__ __forceinline__ void leave_empty(uint32_t first, uint32_t stride) const {
+    if (!problem_.tiling.fp8) return;
+#pragma unroll 1
+    for (uint32_t block = first + threadIdx.x % 32; block < problem_.counts.k_blocks;
+         block += stride)
+      problem_.workspace.token_scales[record(block * kChunksPerBlock) * problem_.tiling.width +
+                                      scale_slot(local_)] = 0;
+  }
+
   __device__ bool is_mx() const {
     if constexpr (Known::kUsual) {
       if constexpr (Known::kFormat != kNoFormat)
@@ -92,7 +106,7 @@ class Token {
   __device__ __forceinline__ void prefetch(uint32_t first, uint32_t stride) const {
     const uint32_t lane = threadIdx.x % 32, chunk = first + lane / 8 * stride + lane % 8 * 4;
     if (Known::kUsual && lane >= 8 && inside(chunk) > 0)
-      ptx::prefetch_l2(activations().row(batch_, index_) + chunk * kChunk * sizeof(bfloat16));
+      ptx::prefetch_l2(activations().row(batch_, index_) + chunk * 2 * traits(element()).bits);
   }
 
   __device__ const Operand& activations() const { return problem_.product.activations; }
@@ -103,7 +117,7 @@ class Token {
 
   // How many of a chunk's elements lie inside the activations.
   __device__ int inside(uint32_t chunk) const {
-    return exists_ ? min(problem_.product.k - int(chunk) * kChunk, kChunk) : 0;
+    return min(problem_.product.k - int(chunk) * kChunk, kChunk);
   }
 
   __device__ __forceinline__ void read_plain(uint32_t chunk, float* values) const {
@@ -111,22 +125,21 @@ class Token {
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) values[i] = 0;
     if (count <= 0) return;
-    with_wide_type(
-        Known::kUsual ? Element::kBfloat16 : activations().encoding.element, [&](auto value) {
-          using T = decltype(value);
-          const T* source =
-              reinterpret_cast<const T*>(activations().row(batch_, index_)) + chunk * kChunk;
-          if (Known::kUsual || (count == kChunk && is_aligned(source))) {
+    with_wide_type(element(), [&](auto value) {
+      using T = decltype(value);
+      const T* source =
+          reinterpret_cast<const T*>(activations().row(batch_, index_)) + chunk * kChunk;
+      if (Known::kUsual || (count == kChunk && is_aligned(source))) {
 #pragma unroll
-            for (int i = 0; i < kChunk; i += kPerVector<T>)
-              unpack_vector<T>(*reinterpret_cast<const uint4*>(source + i), values + i);
-          } else {
+        for (int i = 0; i < kChunk; i += kPerVector<T>)
+          unpack_vector<T>(*reinterpret_cast<const uint4*>(source + i), values + i);
+      } else {
 #pragma unroll
-            for (int i = 0; i < kChunk; ++i) {
-              if (i < count) values[i] = float(source[i]);
-            }
-          }
-        });
+        for (int i = 0; i < kChunk; ++i) {
+          if (i < count) values[i] = float(source[i]);
+        }
+      }
+    });
   }
 
   // Rounds to bfloat16, as XLA's rotation does.
@@ -140,12 +153,12 @@ class Token {
 
   __device__ __forceinline__ Scaled read_narrow(uint32_t chunk) const {
     const Operand& x = activations();
-    const int count = inside(chunk), bits = traits(x.encoding.element).bits;
+    const int count = inside(chunk), bits = traits(element()).bits;
     if (count <= 0) return {};
     const uint8_t* source = x.row(batch_, index_) + chunk * 2 * bits;
     Scaled result{};
-    if (count == kChunk && x.has_aligned_chunks()) {
-      with_narrow_element(x.encoding.element, [&](auto element) {
+    if (Known::kUsual || (count == kChunk && x.has_aligned_chunks())) {
+      with_narrow_element(element(), [&](auto element) {
         result.codes = load_chunk<decltype(element)::value>(source);
       });
     } else {

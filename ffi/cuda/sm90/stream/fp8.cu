@@ -28,11 +28,14 @@ class Fp8Multiplier {
     constexpr bool kOverlaps = C::kOwnBlocks == 2;
     const ptx::InstructionOrder order(problem_.tiling.width - C::kWidth);
     const bool checks = kFolds || problem_.has_mx_tokens();
+    // The step whose second K block lies past the end, if there is one.
+    const uint32_t blocks = ceil_div(problem_.product.k, kBlockK), half_step = blocks / 2 - first;
     int stage = reader_.take();
     Weights weights = decode(read(stage, 0), 0);
     Runs ahead = read(stage, C::kOwnBlocks - 1);
 #pragma unroll 1
     for (uint32_t step = 0; step < steps; ++step) {
+      if (kOverlaps && step == half_step && add_last_block(total, weights, stage)) break;
       int next_stage = stage;
       bool incomplete = false;
 #pragma unroll
@@ -134,6 +137,20 @@ class Fp8Multiplier {
                                            int stage, int block) const {
     ptx::wgmma_tile<Element::kE4M3, Element::kE4M3>(partial, weights, reader_.tokens(stage, block),
                                                     false);
+  }
+
+  // Ends a tile with the first K block of a stage, unless that needs the exact route.
+  __device__ __forceinline__ bool add_last_block(Sums& total, const Weights& weights,
+                                                 int stage) const {
+    if (reader_.any_in_warpgroup(weights.deepest >= kWindow || watched_token(stage, 0) == kWide))
+      return false;
+    Sums partial;
+    multiply(partial, decode(read(stage, 0), 0).tile, stage, 0);
+    const Scales scales(reader_, stage, 0);
+    ptx::wgmma_wait_group<0>();
+    scales.promote(partial, total);
+    reader_.release(stage);
+    return true;
   }
 
   // The exact route. The first pass left out the weights' blocks below the first window, and the

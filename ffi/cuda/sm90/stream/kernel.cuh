@@ -66,27 +66,24 @@ __device__ __forceinline__ void accumulate(Multiplier& multiplier, typename C::S
 }
 
 template <class C, class Multiplier>
-__device__ __forceinline__ void consume(const Arguments& arguments, typename C::Storage& shared) {
+__device__ __forceinline__ void consume(const Arguments& arguments, typename C::Storage& shared,
+                                        Walk walk) {
   using Split = SplitSums<C>;
   const Problem& problem = arguments.problem;
   const uint32_t cta = Schedule::own_number();
-  Schedule schedule(arguments, cta);
   Multiplier multiplier(problem, shared);
-  for (Segment segment = schedule.next(); segment.steps > 0; segment = schedule.next()) {
+  for (auto& [schedule, segment, work] = walk; segment.steps > 0; walk.advance()) {
     // The widest tile has no register to spare, and is too long for these waits to matter.
-    constexpr bool kLocatesEarly = C::kWidth < 256;
-    WorkTile work{};
-    if constexpr (kLocatesEarly) work = schedule.locate(segment.tile);
+    constexpr bool kKeepsPlace = C::kWidth < 256;
     cudaGridDependencySynchronize();
-    if constexpr (kLocatesEarly) SumStore<C>::prefetch(problem, work);
+    if constexpr (kKeepsPlace) SumStore<C>::prefetch(problem, work);
     typename Split::Sums sums;
     accumulate<C>(multiplier, shared, problem.workspace, work, segment, sums);
     if (segment.first > 0) {
       Split::send(problem.workspace, cta, sums);
       continue;
     }
-    if constexpr (!kLocatesEarly) work = schedule.locate(segment.tile);
-    const SumStore<C> store(problem, work);
+    SumStore<C> store(problem, kKeepsPlace ? work : schedule.locate(segment.tile));
     if (segment.steps < arguments.steps)
       Split::receive(problem.workspace, cta + 1, schedule.last_sharer(segment.tile), sums);
     store.finish(sums);
@@ -100,21 +97,26 @@ __global__ void __launch_bounds__(C::kThreads, 1)
   const int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);
   // The pre-pass may still be about to read the flag, which must outlast that.
   if (!arguments.problem.layer.condition.holds()) return cudaGridDependencySynchronize();
-  if (const uint32_t part = threadIdx.x - C::kConsumers; part < arguments.problem.layer.count)
-    ptx::prefetch_tensormap(arguments.weights[part]);
-  if (threadIdx.x < C::kStages) {
-    shared.full[threadIdx.x].initialize(1);
-    shared.empty[threadIdx.x].initialize(C::kConsumers / 32);
-    ptx::fence_proxy_async();
+  // An idle warp makes the ring, while the others divide their way to the first tile.
+  const bool makes_ring = warp == C::kThreads / 32 - 1;
+  if (const uint32_t lane = threadIdx.x % 32; makes_ring) {
+    if (lane < arguments.problem.layer.count) ptx::prefetch_tensormap(arguments.weights[lane]);
+    if (lane < C::kStages) {
+      shared.full[lane].initialize(1);
+      shared.empty[lane].initialize(C::kConsumers / 32);
+      ptx::fence_proxy_async();
+    }
   }
+  Walk walk{arguments};
+  if (!makes_ring) walk.start(Schedule::own_number());
   __syncthreads();
 
   if (warp >= C::kConsumers / 32) {
     ptx::setmaxnreg_dec<C::kProducerRegisters>();
-    if (threadIdx.x == C::kConsumers) Producer<C>(arguments, shared).run();
+    if (threadIdx.x == C::kConsumers) Producer<C>(arguments, shared).run(walk);
   } else {
     ptx::setmaxnreg_inc<C::kConsumerRegisters>();
-    consume<C, Multiplier>(arguments, shared);
+    consume<C, Multiplier>(arguments, shared, walk);
   }
 }
 

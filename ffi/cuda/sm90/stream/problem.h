@@ -13,7 +13,8 @@ constexpr int kRows = 128;  // Of the weights, in a tile.
 constexpr int kTeamWarps = kRows / 16;
 constexpr int kMostConsumerWarps = 2 * kTeamWarps;
 constexpr int kMostCtas = 132;
-constexpr int kRunsPerBlock = 4;  // A K block's runs of 32, which are also its MX blocks.
+constexpr int kArrangeThreads = 256;  // In a CTA of the pre-pass.
+constexpr int kRunsPerBlock = 4;      // A K block's runs of 32, which are also its MX blocks.
 
 // The tokens in a tile, for each kind of tensor core.
 using Fp8Widths = Widths<16, 32, 64, 96, 128>;
@@ -51,6 +52,11 @@ JAXMMA_INLINE constexpr int scale_slot(int token) {
 JAXMMA_INLINE constexpr int stage_k_blocks(Element weights, bool fp8, int width) {
   return traits(weights).bits == 4 && (fp8 || width <= 64) ? 2 : 1;
 }
+
+// The sums of a narrow tile's split K need no flag. The pre-pass fills their places with a NaN
+// that no arithmetic gives, and the CTA that finishes them waits until that is gone.
+constexpr int kWidestUnflagged = 32;
+constexpr uint32_t kAbsent = 0xFFFFFFFF;
 
 // The product's sizes, in tiles and records.
 struct Counts {

@@ -19,8 +19,9 @@ struct Arguments {
   CUtensorMap weights[kMostParts];  // In tiles or, with a gate, in half tiles.
   Problem problem;
   uint32_t ctas;
-  uint32_t steps;      // In a tile. A step fills a stage.
-  uint32_t box_bytes;  // Of each row of the weights, in a step.
+  uint32_t steps;          // In a tile. A step fills a stage.
+  uint32_t box_bytes;      // Of each row of the weights, in a step.
+  ptx::Eviction eviction;  // Of the weights.
 };
 
 // Consecutive steps of one tile.
@@ -32,17 +33,19 @@ struct Segment {
 
 class Schedule {
  public:
-  __device__ __forceinline__ Schedule(const Arguments& arguments, uint32_t cta)
-      : arguments_(arguments), next_whole_(cta) {
-    const Problem& problem = arguments.problem;
+  __device__ explicit Schedule(const Arguments& arguments) : arguments_(arguments) {}
+
+  __device__ __forceinline__ void start(uint32_t cta) {
+    next_whole_ = cta;
+    const Problem& problem = arguments_.problem;
     const uint32_t token_blocks = problem.groups
                                       ? problem.groups.totals->m_tiles
                                       : problem.product.batch * problem.counts.token_blocks;
     const uint32_t tiles = token_blocks * problem.counts.row_blocks, splits = problem.tiling.splits;
-    const uint32_t left = splits == 1 ? 0 : tiles % arguments.ctas;
+    const uint32_t left = splits == 1 ? 0 : tiles % arguments_.ctas;
     whole_ = tiles - left;
-    shared_steps_ = left * arguments.steps;
-    sharers_ = min(arguments.ctas, left * min(splits, arguments.steps));
+    shared_steps_ = left * arguments_.steps;
+    sharers_ = min(arguments_.ctas, left * min(splits, arguments_.steps));
     position_ = cta < sharers_ ? start_of(cta) : 0;
     end_ = cta < sharers_ ? start_of(cta + 1) : 0;
   }
@@ -74,8 +77,8 @@ class Schedule {
   __device__ __forceinline__ WorkTile locate(uint32_t tile) const {
     const Problem& problem = arguments_.problem;
     const uint32_t across = problem.counts.row_blocks, down = problem.counts.token_blocks;
-    if (problem.groups)
-      return WorkTile::grouped(problem.product, across, problem.groups.m_tiles, tile);
+    auto m_tile = [&](uint32_t index) { return problem.groups.m_tiles[index]; };
+    if (problem.groups) return WorkTile::grouped(problem.product, across, m_tile, tile);
     const int batch = problem.product.batch == 1 ? 0 : tile / (across * down);
     uint32_t row_block = tile - batch * across * down, block = 0;
     if (down > 1) {
@@ -98,9 +101,28 @@ class Schedule {
   __device__ uint32_t start_of(uint32_t cta) const { return cta * shared_steps_ / sharers_; }
 
   const Arguments& arguments_;
-  uint32_t next_whole_, whole_;      // In tiles.
-  uint32_t shared_steps_, sharers_;  // Of the tiles that are left, and the CTAs that take them.
-  uint32_t position_, end_;          // Among those steps.
+  uint32_t next_whole_{}, whole_{};      // In tiles.
+  uint32_t shared_steps_{}, sharers_{};  // Of the tiles that are left, and the CTAs that take them.
+  uint32_t position_{}, end_{};          // Among those steps.
+};
+
+// Goes through a CTA's segments.
+struct Walk {
+  Schedule schedule;
+  Segment segment{};
+  WorkTile work{};
+
+  __device__ explicit Walk(const Arguments& arguments) : schedule(arguments) {}
+
+  __device__ __forceinline__ void start(uint32_t cta) {
+    schedule.start(cta);
+    advance();
+  }
+
+  __device__ __forceinline__ void advance() {
+    segment = schedule.next();
+    if (segment.steps > 0) work = schedule.locate(segment.tile);
+  }
 };
 
 // The pre-pass, and the main kernel on each kind of tensor core.

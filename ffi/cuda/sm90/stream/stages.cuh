@@ -59,18 +59,17 @@ class Producer {
 
   // The pre-pass lets this kernel start only once all before it have finished. So the M tiles and
   // the weights can be read while it still runs.
-  __device__ __forceinline__ void run() {
-    Schedule schedule(arguments_, Schedule::own_number());
-    Segment segment = schedule.next();
+  __device__ __forceinline__ void run(Walk walk) {
+    const Segment& segment = walk.segment;
     int early = min(segment.steps, kEarlySteps);
-    if (early > 0) locate(schedule, segment);
+    locate(walk.work);
 #pragma unroll 1
     for (int stage = 0; stage < early; ++stage) load_weights(stage, segment.first + stage);
     cudaGridDependencySynchronize();
 
     ptx::RingPosition ring;
-    for (; segment.steps > 0; segment = schedule.next()) {
-      if (early <= 0) locate(schedule, segment);
+    for (; segment.steps > 0; walk.advance()) {
+      if (early <= 0) locate(walk.work);
 #pragma unroll 1
       for (uint32_t i = 0; i < segment.steps; ++i, ring.advance(C::kStages)) {
         if (early > 0) {
@@ -86,20 +85,16 @@ class Producer {
   }
 
  private:
-  __device__ __forceinline__ void locate(const Schedule& schedule, const Segment& segment) {
-    const WorkTile work = schedule.locate(segment.tile);
+  __device__ __forceinline__ void locate(const WorkTile& work) {
     group_ = work.group, row_block_ = work.row_block, token_block_ = work.token_block;
     top_ = arguments_.problem.weight_row(row_block_, 0);
   }
 
-  // Weights that only one tile reads should not push other data out of L2.
   __device__ __forceinline__ void load_weights(int stage, uint32_t step) const {
     const ptx::Corner corner{group_, int(top_.row), int(step * C::kBoxBytes)};
-    const bool once = arguments_.problem.counts.token_blocks == 1;
     auto load = [&](int first_row, int part) {
       ptx::tma_load(shared_.weights[stage] + first_row * C::kBoxBytes, arguments_.weights[part],
-                    corner, shared_.full[stage],
-                    once ? ptx::Eviction::kFirst : ptx::Eviction::kNormal);
+                    corner, shared_.full[stage], arguments_.eviction);
     };
     shared_.full[stage].arrive_expect_tx(C::kStageBytes);
     load(0, top_.part);

@@ -1,5 +1,7 @@
 """Calls a product handler or its grouped twin. `product_call.h` reads the other end."""
 
+import math
+import statistics
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,12 +24,16 @@ def most_m_tiles(product: Product, height: int) -> int:
 
 
 def likely_m_tiles(product: Product, height: int) -> int:
-    """The same for typical sizes, which leave half of each group's last M tile empty."""
+    """The same for typical sizes, which spread by chance and by a quarter of their mean."""
     groups = product.groups
     if groups is None or groups.k_grouped:
         return most_m_tiles(product, height)
     busy = min(groups.count, groups.rows)
-    return max(busy, ceil_div(groups.rows + busy * (height // 2), height))
+    if groups.rows >= 2 * busy * height:  # Half of each group's last M tile is then empty.
+        return ceil_div(groups.rows + busy * (height // 2), height)
+    mean = groups.rows / busy
+    sizes = statistics.NormalDist(mean, math.sqrt(mean) + mean / 4)
+    return round(busy * (1 + sum(1 - sizes.cdf(full * height) for full in range(1, 5))))
 
 
 def likely_k(product: Product) -> int:

@@ -18,7 +18,6 @@ MOST_CTAS = 132
 FP8_WIDTHS = (16, 32, 64, 96, 128)
 BF16_WIDTHS = (16, 32, 64, 128, 192)
 BF16_WIDTHS_FOR_FP4 = (*BF16_WIDTHS, 256)
-_GROUPED_WIDTHS = (32, 64, 128, 256)
 _ROTATIONS = (16, 32)
 _SPLITS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32)
 
@@ -59,7 +58,7 @@ def rotation(product: Product) -> int:
 def _widths(product: Product) -> Sequence[int]:
     fp4 = Roles.of(product).weights.element is Element.E2M1
     widths = FP8_WIDTHS if uses_fp8(product) else BF16_WIDTHS_FOR_FP4 if fp4 else BF16_WIDTHS
-    return [width for width in widths if product.groups is None or width in _GROUPED_WIDTHS]
+    return widths if product.groups is None else widths[1:]  # 16 is the few-token kernel's.
 
 
 def samples(product: Product) -> list[Tiling]:
@@ -95,7 +94,7 @@ class _Model:
     def k_block(self, width: int) -> float:
         """Decoding and multiplying overlap only in part. Wide tiles meet the power limit."""
         if self.fp8:
-            return 0.22 + 0.0035 * width if self.fp4 else max(0.2 + 0.0048 * width, 0.55)
+            return 0.22 + 0.0034 * width if self.fp4 else max(0.2 + 0.0038 * width, 0.55)
         return max((0.26 if self.fp4 else 0.5) + 0.0037 * width, 0.06 + 0.0057 * width)
 
     def microseconds(self, tiling: Tiling) -> float:
@@ -112,7 +111,7 @@ class _Model:
         if width > 64:
             longest -= _POWER_SHARE * (longest - tiles / self.sms) * (tiles > self.sms / 2)
         longest *= 1 + min(_LONG_RUN_SLOWDOWN * longest * k_blocks / 32, _MOST_SLOWDOWN)
-        storing = (waves + (left > 0)) * (0.25 + 0.007 * width)
+        storing = (waves + (left > 0)) * (0.25 + 0.006 * width)
         busy = self.pre_pass + longest * k_blocks * self.k_block(width) + storing
         adding = 0.0
         if sharers > left:

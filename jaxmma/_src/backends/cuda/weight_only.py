@@ -161,7 +161,7 @@ def _few_tokens_slower(product: Product, target: Target) -> str | None:
             return "would decode the quantized activations in a pass of its own"
         if streams and _term_count(product) > 1:
             return "would multiply two terms for each token"
-        # Once it needs a pre-pass too, it keeps its lead only with one group of eight tokens.
+        # It rotates one group of eight tokens at a time.
         return _too_many(product, _FEW_TOKENS_ON_HOPPER // (2 if _rotation(product) else 1))
     own_gemm = any(
         not (kernel.unavailable(target) or kernel.refusal(product))
@@ -180,9 +180,12 @@ def _few_tokens_slower(product: Product, target: Target) -> str | None:
 
 def _team_cost(product: Product, warps: int, sms: int) -> float:
     """In turns of one K block. An SM holds 16 warps, and a CTA costs a turn to start."""
-    ctas = products.likely_m_tiles(product, _FEW_TOKENS_TILE) * ceil_div(product.shape[2], 64)
-    waves = ctas * warps / (16 * sms) + 0.5
-    return max(waves, 1) * (ceil_div(product.k, BLOCK_K * warps) + 1)
+    rows = Roles.of(product.as_one()).rows
+    ctas = products.likely_m_tiles(product, _FEW_TOKENS_TILE) * ceil_div(rows, 64)
+    waves = ctas * warps / (16 * sms)
+    # The first waves run in step, and later ones drift apart.
+    waves = math.ceil(waves) if waves <= 2 else waves + 0.5
+    return waves * (ceil_div(product.k, BLOCK_K * warps) + 1)
 
 
 def _few_tokens_variants(product: Product) -> list[Variant]:
@@ -197,7 +200,7 @@ def _choose_few_tokens(product: Product, target: Target) -> Variant:
 
 
 def _rotation(product: Product) -> int:
-    """The length of the groups that a pre-pass rotates, or 0. That quantizes nothing."""
+    """The length of the groups that the kernel rotates, or 0. It quantizes nothing."""
     return 0 if product.pending is None or product.pending.spec else stream_tiles.rotation(product)
 
 
@@ -217,18 +220,16 @@ def _run_few_tokens(product: Product, variant: Variant) -> jax.Array:
 
 
 def _run_layer(product: Product, variant: Variant) -> Sequence[jax.Array]:
-    whole, workspace = product.as_one(), layers.NO_BUFFER
+    whole = product.as_one()
     if (rotation := _rotation(whole)) and whole.pending is not None:
         whole = whole.with_operand(Side.LHS, Operand(whole.pending.values))
     tokens = _tokens(whole, _aligned(product.rhs, product.k)[1])
-    if rotation:
-        workspace = jax.ShapeDtypeStruct(tokens.data.shape, tokens.data.dtype)
     aligned = product.map_side(Side.RHS, lambda weights: _aligned(weights, product.k)[0])
     return layers.call(
         "sm80_weight_only",
         aligned.with_operand(Side.LHS, tokens),
         _FEW_TOKENS_TILE,
-        workspace,
+        layers.NO_BUFFER,
         warps=np.int32(0 if product.groups is None else variant[0]),
         rotation=np.int32(rotation),
     )
