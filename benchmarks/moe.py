@@ -138,6 +138,7 @@ class _Inputs(NamedTuple):
 def _routing(job: Job, even: bool) -> list[tuple[np.ndarray[Any, Any], ...]]:
     """Each call's ids and weights. Lone tokens take the experts in turn, so that L2 holds none."""
     rng, shape = np.random.default_rng(0), (job.calls, job.tokens, job.top_k)
+    ids: np.ndarray[Any, Any]
     if even:
         ids = rng.permuted(np.tile(np.arange(job.rows) % job.experts, (job.calls, 1)), axis=1)
     elif job.tokens == 1:

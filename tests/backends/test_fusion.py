@@ -386,6 +386,12 @@ def abstract(shape, format=None):
     return x if format is None else jax.eval_shape(lambda w: jaxmma.quantize(w, format, 0), x)
 
 
+def in_tiles(kernel):
+    """XLA drops the gate's own call, since the last product has one that quantizes."""
+    own = ["quantize", f"{kernel}_layer"]
+    return [*own, *own, "quantize", f"{kernel}_hidden", f"{kernel}_layer"]
+
+
 @pytest.mark.parametrize(
     ("format", "recipe", "tokens", "expected"),
     [
@@ -393,8 +399,8 @@ def abstract(shape, format=None):
         ("mxfp4", None, 64, [f"{STREAM}_layer"] * 3),
         ("mxfp4", "fp8", 16, [f"{STREAM}_layer"] * 3),
         ("fp8_128x128", "fp8", 16, [f"{STREAM}_layer"] * 3),
-        ("fp8_128x128", "fp8", 8192, ["quantize", f"{TILED}_layer"] * 3),
-        ("mxfp4", "fp8", 8192, ["quantize", f"{FOLD}_layer"] * 3),
+        ("fp8_128x128", "fp8", 8192, in_tiles(TILED)),
+        ("mxfp4", "fp8", 8192, in_tiles(FOLD)),
     ],
     ids=str,
 )
@@ -423,13 +429,20 @@ def rotated_weight(w, format):
 @pytest.mark.gpu
 @pytest.mark.memcheck
 @pytest.mark.parametrize(
-    ("kernel", "recipe"), [(FEW, None), (STREAM, None), (STREAM, "fp8"), (STREAM, "mxfp8")]
+    ("kernel", "recipe", "tokens"),
+    [
+        (FEW, None, 9),
+        (FEW, None, 3),
+        (STREAM, None, 21),
+        (STREAM, "fp8", 21),
+        (STREAM, "mxfp8", 21),
+    ],
 )
 @pytest.mark.parametrize("format", ["mxfp4", "nvfp4"])
-def test_kernels_rotate_as_xla_does(kernel, format, recipe):
+def test_kernels_rotate_as_xla_does(kernel, format, recipe, tokens):
     machine.require_kernel(kernel)
     # On this grid a rotation's sums are exact in float32, in any order.
-    x = np.asarray(np.round(families.gaussian((21, 1184)) * 32) / 32, jnp.bfloat16)
+    x = np.asarray(np.round(families.gaussian((tokens, 1184)) * 32) / 32, jnp.bfloat16)
     w = rotated_weight(families.gaussian((1184, 140), 1).astype(jnp.bfloat16), format)
     with pin_kernel(kernel, (32, 2) if kernel == STREAM else (1,)):
         fused = jax.jit(functools.partial(jaxmma.linear, recipe=recipe)).lower(x, w)

@@ -61,6 +61,20 @@ def test_a_product_is_one_call_that_reads_its_operands_in_place(kinds, kernel):
 
 
 @pytest.mark.parametrize(
+    ("format", "kernel"), [("fp8_128x128", "sm90_fp8"), ("mxfp4", "sm90_mx_fold")]
+)
+def test_a_served_gate_runs_once_and_quantizes_its_result(format, kernel):
+    def block(x, *weights):
+        return jaxmma.mlp(x, *weights, residual=x, recipe="fp8")
+
+    shapes = (2048, 8192), (2048, 8192), (8192, 2048)
+    args = bfloat16(2, 4096, 2048), *(weights(format, *shape) for shape in shapes)
+    program = Compiled(block, *on_one_gpu(args))
+    assert program.custom_calls() == ["quantize", f"{kernel}_hidden", f"{kernel}_layer"]
+    assert program.passes_over(8192 * 16) == []
+
+
+@pytest.mark.parametrize(
     ("format", "recipe", "k"), [("nvfp4", None, 4096), ("mxfp4", "mxfp8", 28672)]
 )
 def test_other_gpus_dequantize_straight_into_xlas_product(format, recipe, k):

@@ -36,6 +36,12 @@ struct Condition {
   JAXMMA_INLINE bool holds() const { return !flag || (*flag != 0) == wanted; }
 };
 
+// Where a gate's result goes in fp8_1x128, in place of its 16-bit buffer.
+struct QuantizedResult {
+  uint8_t* codes;  // [batch, rows, columns], or null
+  float* scales;   // [batch, rows, blocks]
+};
+
 // Its results are activation(sums + bias) + residual. The parts' operands are encoded alike.
 struct Layer {
   int count;
@@ -46,10 +52,11 @@ struct Layer {
   const void* residual;            // Like the one result, or null.
   const void* biases[kMostParts];  // [matrices, rows of rhs] of the result's type, or null
   Product parts[kMostParts];
+  QuantizedResult quantized;  // Only for the FP8 GEMM on Hopper.
 
   // One product, with no epilogue.
   static Layer of(const Product& product) {
-    return {1, Joint::kSiblings, Activation::kNone, false, {}, nullptr, {}, {product}};
+    return {1, Joint::kSiblings, Activation::kNone, false, {}, nullptr, {}, {product}, {}};
   }
 
   // The weights become rhs, on whichever side they were.

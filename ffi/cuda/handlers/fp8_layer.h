@@ -25,4 +25,32 @@ inline void check_fp8_layer(Reader& reader, const Layer& layer) {
   }
 }
 
+// Like `Layered`, for a gate whose first two results are its codes and its scales in fp8_1x128.
+// Its bfloat16 result is then only room to work in.
+template <auto kBody>
+struct Quantizing {
+  template <class... Rest>
+  ffi::Error operator()(cudaStream_t stream, Result codes, Result scales, Rest... rest) const {
+    return run_layer<Table::kFilled>(
+        [&](LayerCall call, auto... own) {
+          Reader reader;
+          const Matrices& out = call.layer.parts[0].out;
+          reader.require(call.layer.gated() && !call.groups && out.element == Element::kBfloat16 &&
+                             out.columns % 16 == 0,
+                         "a quantized result", "must be a dense gate's, in whole vectors");
+          call.layer.quantized = {
+              reader.array<uint8_t>("codes", *codes, ffi::U8, {out.batch, out.rows, out.columns}),
+              reader.array<float>("scales", *scales, ffi::F32,
+                                  {out.batch, out.rows, ceil_div(out.columns, kBlockK)})};
+          reader.require(is_aligned(call.layer.quantized.codes), "codes", "are not aligned");
+          return reader.ok() ? kBody(call, own...) : reader.error();
+        },
+        stream, rest...);
+  }
+};
+
+inline auto bind_quantizing_layer() {
+  return bind_layer(bind_stream().Ret<Buffer>().Ret<Buffer>());
+}
+
 }  // namespace jaxmma::sm90

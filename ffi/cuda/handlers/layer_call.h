@@ -119,46 +119,53 @@ class LayerReader {
   const ffi::RemainingRets results_;
 };
 
-// Calls `kBody(call, rest...)`, where the rest is what its binding adds. Each part has an entry
+// Calls `body(call, rest...)`, where the rest is what its binding adds. Each part has an entry
 // in `k`.
+template <Table kTable, class Body, class... Rest>
+ffi::Error run_layer(Body body, cudaStream_t stream, ffi::RemainingArgs arguments,
+                     ffi::RemainingRets results, EncodingAttribute lhs, EncodingAttribute rhs,
+                     ffi::Span<const int64_t> k, LayerAttribute outline, GroupsAttribute grouping,
+                     Rest... rest) {
+  Reader reader;
+  const LayerReader buffers(reader, arguments, results);
+  Layer layer = buffers.read_outline(outline, k.size());
+  if (!reader.ok()) return reader.error();
+  const Groups groups = buffers.read_row_groups(layer, grouping);
+  int64_t columns = 0;
+  for (int i = 0; i < layer.count && reader.ok(); ++i) {
+    buffers.read_part(layer, i, groups, lhs, rhs, k[i]);
+    columns += layer.parts[i].out.columns;
+  }
+  reader.dimension("the results together", columns);
+  buffers.read_residual(layer, groups);
+  if (!reader.ok()) return reader.error();
+  const cudaError_t status = groups && kTable == Table::kFilled
+                                 ? launch_tile_table(groups, layer.parts[0].out, stream)
+                                 : cudaSuccess;
+  if (status != cudaSuccess) return to_error(status);
+  return body(LayerCall{stream, layer, groups, **results.get<Buffer>(results.size() - 1)}, rest...);
+}
+
 template <auto kBody, Table kTable = Table::kFilled>
 struct Layered {
-  template <class... Rest>
-  ffi::Error operator()(cudaStream_t stream, ffi::RemainingArgs arguments,
-                        ffi::RemainingRets results, EncodingAttribute lhs, EncodingAttribute rhs,
-                        ffi::Span<const int64_t> k, LayerAttribute outline,
-                        GroupsAttribute grouping, Rest... rest) const {
-    Reader reader;
-    const LayerReader buffers(reader, arguments, results);
-    Layer layer = buffers.read_outline(outline, k.size());
-    if (!reader.ok()) return reader.error();
-    const Groups groups = buffers.read_row_groups(layer, grouping);
-    int64_t columns = 0;
-    for (int i = 0; i < layer.count && reader.ok(); ++i) {
-      buffers.read_part(layer, i, groups, lhs, rhs, k[i]);
-      columns += layer.parts[i].out.columns;
-    }
-    reader.dimension("the results together", columns);
-    buffers.read_residual(layer, groups);
-    if (!reader.ok()) return reader.error();
-    const cudaError_t status = groups && kTable == Table::kFilled
-                                   ? launch_tile_table(groups, layer.parts[0].out, stream)
-                                   : cudaSuccess;
-    if (status != cudaSuccess) return to_error(status);
-    return kBody(LayerCall{stream, layer, groups, **results.get<Buffer>(results.size() - 1)},
-                 rest...);
+  template <class... Arguments>
+  ffi::Error operator()(Arguments... arguments) const {
+    return run_layer<kTable>(kBody, arguments...);
   }
 };
 
-inline auto bind_layer() {
-  return bind_stream()
+template <class Binding>
+auto bind_layer(Binding&& binding) {
+  return std::move(binding)
       .RemainingArgs()
       .RemainingRets()
-      .Attr<EncodingAttribute>("lhs")
-      .Attr<EncodingAttribute>("rhs")
-      .Attr<ffi::Span<const int64_t>>("k")
-      .Attr<LayerAttribute>("layer")
-      .Attr<GroupsAttribute>("groups");
+      .template Attr<EncodingAttribute>("lhs")
+      .template Attr<EncodingAttribute>("rhs")
+      .template Attr<ffi::Span<const int64_t>>("k")
+      .template Attr<LayerAttribute>("layer")
+      .template Attr<GroupsAttribute>("groups");
 }
+
+inline auto bind_layer() { return bind_layer(bind_stream()); }
 
 }  // namespace jaxmma

@@ -220,6 +220,7 @@ auto widening(Binding&& binding) {
 JAXMMA_HANDLER(kDequantGemm, Dense<dequant_gemm>{}, bind_product());
 JAXMMA_HANDLER(kFp8Gemm, Dense<fp8_gemm>{}, tiled(bind_product()).Ret<Buffer>());
 JAXMMA_HANDLER(kFp8Layer, Layered<fp8_layer>{}, tiled(bind_layer()));
+JAXMMA_HANDLER(kFp8Hidden, Quantizing<fp8_layer>{}, tiled(bind_quantizing_layer()));
 JAXMMA_HANDLER(kMxfp8Gemm, Dense<mxfp8_gemm>{}, tiled(bind_product()).Ret<Buffer>());
 JAXMMA_HANDLER(kMxfp8Layer, Layered<mxfp8_layer>{}, tiled(bind_layer()));
 JAXMMA_HANDLER(kMxFold, Dense<mx_fold>{}, folding(bind_product()));
@@ -239,6 +240,7 @@ jaxmma::HandlerList jaxmma::sm90_handlers() {
   return {{"jaxmma_sm90_dequant_gemm", sm90::kDequantGemm},
           {"jaxmma_sm90_fp8", sm90::kFp8Gemm},
           {"jaxmma_sm90_fp8_layer", sm90::kFp8Layer},
+          {"jaxmma_sm90_fp8_hidden", sm90::kFp8Hidden},
           {"jaxmma_sm90_mxfp8", sm90::kMxfp8Gemm},
           {"jaxmma_sm90_mxfp8_layer", sm90::kMxfp8Layer},
           {"jaxmma_sm90_mx_fold", sm90::kMxFold},

@@ -190,11 +190,16 @@ auto streaming(Binding&& binding) {
       .template Ret<Buffer>();
 }
 
+template <class Binding>
+auto folding(Binding&& binding) {
+  return std::move(binding).template Attr<sm90::Tiling>("tile").template Attr<Tiling>("tiling");
+}
+
 JAXMMA_HANDLER(kStream, Dense<multiply>{}, streaming(bind_product()));
 JAXMMA_HANDLER(kLayerStream, Layered<multiply_layer>{},
                with_tokens(bind_layer()).Attr<int32_t>("rotation"));
-JAXMMA_HANDLER(kFoldLayer, Layered<fold_layer>{},
-               bind_layer().Attr<sm90::Tiling>("tile").Attr<Tiling>("tiling"));
+JAXMMA_HANDLER(kFoldLayer, Layered<fold_layer>{}, folding(bind_layer()));
+JAXMMA_HANDLER(kFoldHidden, Quantizing<fold_layer>{}, folding(bind_quantizing_layer()));
 JAXMMA_HANDLER(kGroupedStream, Grouped<multiply>{}, streaming(bind_grouped()));
 
 }  // namespace
@@ -204,6 +209,7 @@ jaxmma::HandlerList jaxmma::stream_handlers() {
   return {{"jaxmma_sm90_stream", sm90::stream::kStream},
           {"jaxmma_sm90_stream_layer", sm90::stream::kLayerStream},
           {"jaxmma_sm90_mx_fold_layer", sm90::stream::kFoldLayer},
+          {"jaxmma_sm90_mx_fold_hidden", sm90::stream::kFoldHidden},
           {"jaxmma_sm90_stream_grouped", sm90::stream::kGroupedStream}};
 }
 

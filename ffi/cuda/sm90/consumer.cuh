@@ -3,6 +3,7 @@
 
 #include "cuda/epilogue/layer_epilogue.cuh"
 #include "cuda/epilogue/post_scales.cuh"
+#include "cuda/epilogue/quantized_store.cuh"
 #include "cuda/epilogue/tma_store.cuh"
 #include "cuda/ptx/wgmma.cuh"
 #include "cuda/sm90/gemm_config.cuh"
@@ -110,7 +111,12 @@ class Consumer {
       if (origin.part + 1 >= arguments_.terms()) break;
     }
     if constexpr (Config::kWidth == kGatedWidth) {
-      if (layer.gated()) return store.store(arguments_, apply_gate(total, layer, origin), origin);
+      if (layer.gated()) {
+        const BlockSums hidden = apply_gate(total, layer, origin);
+        const bool quantizes = !kMx && !Config::kGrouped && layer.quantized.codes;
+        return quantizes ? store_quantized(hidden, layer, origin)
+                         : store.store(arguments_, hidden, origin);
+      }
     }
     if (layer.has_epilogue) apply_epilogue(total, layer, origin.part, origin);
     store.store(arguments_, total, origin);

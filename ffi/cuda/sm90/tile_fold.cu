@@ -1,4 +1,5 @@
-#include "cuda/quantize/block_scales.cuh"
+#include "cuda/epilogue/layer_epilogue.cuh"
+#include "cuda/epilogue/quantized_store.cuh"
 #include "cuda/quantize/staged_tile.cuh"
 #include "cuda/sm90/stream/fold_table.cuh"
 #include "cuda/sm90/tile_fold.h"
@@ -53,6 +54,28 @@ __global__ void __launch_bounds__(kStagedThreads)
   }
 }
 
+constexpr int kQuantizingWarps = 8;
+
+// Quantizes what the streaming kernel has left in bfloat16, if that ran.
+__global__ void __launch_bounds__(32 * kQuantizingWarps)
+    quantize_result_kernel(const __grid_constant__ Layer layer) {
+  grid_dependency_wait();
+  if (!layer.condition.holds()) return;
+  const Matrices& out = layer.parts[0].out;
+  const int64_t across = ceil_div(out.columns, kBlockK), down = ceil_div(out.rows, 16);
+  for (int64_t index = blockIdx.x * kQuantizingWarps + threadIdx.x / 32;
+       index < out.batch * down * across; index += gridDim.x * kQuantizingWarps) {
+    const Origin origin{int(index / across / down), uint32_t(index / across % down * 16),
+                        uint32_t(index % across * kBlockK)};
+    const int64_t first =
+        (int64_t(origin.batch) * out.rows + origin.row) * out.columns + origin.column;
+    BlockSums sums;
+    for (float& sum : sums.values[0]) sum = -0.0f;  // Adding to that keeps a zero's sign.
+    add_array(sums, static_cast<const uint16_t*>(out.data) + first, out.columns, out, origin);
+    store_quantized(sums, layer, origin);
+  }
+}
+
 }  // namespace
 
 cudaError_t launch_folded_layer(const FoldedLayer& folded, Tiling tiling, stream::Problem exact,
@@ -68,7 +91,10 @@ cudaError_t launch_folded_layer(const FoldedLayer& folded, Tiling tiling, stream
   }
   JAXMMA_TRY(launch_fp8_layer(folded.layer, {}, tiling, stream));
   exact.layer.condition = {folded.inexact, true};
-  return stream::launch(exact, stream);
+  JAXMMA_TRY(stream::launch(exact, stream));
+  if (!exact.layer.quantized.codes) return cudaSuccess;
+  return jaxmma::launch<quantize_result_kernel>({stream::kMostCtas, 32 * kQuantizingWarps}, stream,
+                                                exact.layer);
 }
 
 }  // namespace jaxmma::sm90

@@ -22,6 +22,8 @@ class Fusion:
         run one by one.
       choose: The fastest of those, if the kernel's own choice is not to decide.
       slower: Likewise in place of the kernel's own, which sees only `as_one`.
+      run_quantizing: As `run` for a dense gate in bfloat16, whose N is a multiple of 16. It returns
+        the codes and the scales of the result in fp8_1x128.
     """
 
     accepts: Callable[[Product], bool]
@@ -29,6 +31,7 @@ class Fusion:
     variants: Callable[[Product], Sequence[Variant]] | None = None
     choose: Callable[[Product, Target], Variant] | None = None
     slower: Callable[[Product, Target], str | None] | None = None
+    run_quantizing: Callable[[Product, Variant], Sequence[jax.Array]] | None = None
 
     def has_variant(self, product: Product, variant: Variant) -> bool:
         return self.variants is None or variant in self.variants(product)

@@ -14,6 +14,7 @@ from jaxmma._src.core.weight import QuantizedWeight
 from jaxmma._src.mesh.explicit import OutSharding
 from jaxmma._src.ops.arguments import parse_argument
 from jaxmma._src.ops.projections import Options, Projection, project
+from jaxmma._src.ops.served_gate import served_gate
 
 Activation = str | Callable[..., jax.Array] | None
 
@@ -118,9 +119,10 @@ def mlp(
     *first, last = mlp_projections(x.shape, gate, up, down, biases)
     options = Options(recipe, key, out_sharding, implementation)
     inner = dataclasses.replace(options, out_sharding=None)
-    ((hidden, source),) = project(x, first, inner, activation, gated=gate is not None)
+    ((hidden, halves),) = project(x, first, inner, activation, gated=gate is not None)
     check_input(hidden.shape, "the hidden layer", last.w.shape, "down")
     residual = _checked_residual("residual", residual, hidden, last)
+    source = halves or served_gate(x, [*first, last], activation, recipe, hidden.dtype)
     return project(hidden, [last], options, residuals=[residual], source=source)[0].value
 
 

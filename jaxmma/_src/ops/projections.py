@@ -24,6 +24,7 @@ from jaxmma._src.ops.canonical import Argument
 from jaxmma._src.ops.dot import _placed, scaled_dot
 from jaxmma._src.ops.weight_dot import weight_dot
 from jaxmma._src.primitives.gated_dot import Output, bind_layer
+from jaxmma._src.primitives.served_gate import ServedGate
 
 # Beside stored weights, this recipe gives the values and gradients of having none.
 UNQUANTIZED = Recipe(None, None, None)
@@ -53,7 +54,7 @@ def project(
     activation: str | Callable[..., jax.Array] | None = None,
     gated: bool = False,
     residuals: Sequence[Any] = (None,),
-    source: Hidden | None = None,
+    source: Hidden | ServedGate | None = None,
 ) -> list[Output]:
     """The results of a layer. Whatever a product's epilogue cannot hold is applied after it.
 
@@ -144,7 +145,7 @@ def _together(
     projections: Sequence[Projection],
     options: Options,
     finish: Epilogue,
-    source: Hidden | Unrotated | None = None,
+    source: Hidden | Unrotated | ServedGate | None = None,
 ) -> list[Output]:
     """One product, for weights of one family."""
     first = projections[0].w
@@ -175,7 +176,7 @@ def _placed_product(
     epilogue: Epilogue,
     calls: tuple[Call, ...],
     key: jax.Array | None,
-    source: Hidden | Unrotated | None,
+    source: Hidden | Unrotated | ServedGate | None,
 ) -> list[Output]:
     if not epilogue.is_empty:  # It needs the whole sum.
         calls = tuple(map(_with_whole_sum, calls))
@@ -204,7 +205,7 @@ def _bind(
     rights: Sequence[Argument],
     epilogue: Epilogue,
     key: jax.Array | None,
-    source: Hidden | Unrotated | None,
+    source: Hidden | Unrotated | ServedGate | None,
 ) -> list[Output]:
     call, residual = calls[0], epilogue.residual
     assert call.recipe is not None
@@ -215,9 +216,10 @@ def _bind(
         *rows, columns = residual.shape
         residual = residual.astype(call.dtype).reshape(1, math.prod(rows), columns)
     epilogue = dataclasses.replace(epilogue, biases=tuple(biases), residual=residual)
-    source = jax.tree.map(
-        lambda x: canonical.recipe_operand(Argument(x, None), call.axes.lhs)[0].data, source
-    )
+    if not isinstance(source, ServedGate):
+        source = jax.tree.map(
+            lambda x: canonical.recipe_operand(Argument(x, None), call.axes.lhs)[0].data, source
+        )
     product = dataclasses.replace(
         product, siblings=tuple(siblings), epilogue=epilogue, source=source
     )

@@ -35,6 +35,7 @@ from jaxmma._src.primitives.recipe_params import RecipeParams, Rounding, longest
 from jaxmma._src.primitives.recipe_tangent import LinearMap, Saved, bind_recipe_tangent
 from jaxmma._src.primitives.rules import Aval, Axes, Layouts, MeshAxes, Tangent, Tree
 from jaxmma._src.primitives.sample import sample_seed
+from jaxmma._src.primitives.served_gate import ServedGate, with_hidden_from
 
 
 @jax.tree_util.register_dataclass
@@ -59,7 +60,7 @@ class RecipeProduct:
     siblings: tuple[Operand, ...] = ()
     epilogue: Epilogue = dataclasses.field(default_factory=Epilogue)
     quantized_lhs: Operand | None = None
-    source: Hidden | Copies | Unrotated | None = None
+    source: Hidden | Copies | Unrotated | ServedGate | None = None
 
     @property
     def weights(self) -> tuple[Operand, ...]:
@@ -174,10 +175,21 @@ def result_types(product: RecipeProduct) -> list[Aval]:
     return [rules.result_type((shape[0], shape[m_axis], w.shape[n_axis]), dtype) for w in weights]
 
 
+def _gate(source: ServedGate, params: RecipeParams) -> RecipeProduct:
+    """The product before the one that has these `params`."""
+    (gate, up), epilogue = source.weights, Epilogue(activation=source.activation, gated=True)
+    params = dataclasses.replace(params, dtype=source.x.dtype)
+    return RecipeProduct(Operand(source.x), gate, None, None, params, (up,), epilogue)
+
+
 def _lower(target: Target, *leaves: jax.Array, tree: Tree, layouts: Layouts) -> Sequence[jax.Array]:
     def run(*leaves: jax.Array) -> list[jax.Array]:
         product: RecipeProduct = tree.unflatten(leaves)
-        return dot.run_product(target, forward(product)[0], product.implementation)
+        quantized, implementation = forward(product)[0], product.implementation
+        if isinstance(product.source, ServedGate) and not product.params.joins_batch:
+            gate = forward(_gate(product.source, product.params))[0]
+            quantized = with_hidden_from(target, gate, quantized, implementation)
+        return dot.run_product(target, quantized, implementation)
 
     if tree.unflatten(leaves).params.constant is None:
         return run(*leaves)
@@ -286,7 +298,10 @@ def linearize(
         quantized, residuals = forward(product, wanted)
         results = dot.bind_dots(quantized, product.implementation, params.layouts)
     else:  # The stored operand is the residual, so a kernel may still quantize the other.
-        results = bind_recipe_dots(product)
+        is_gate = isinstance(product.source, ServedGate)  # A derivative computes it in steps.
+        results = bind_recipe_dots(
+            dataclasses.replace(product, source=None) if is_gate else product
+        )
         stored = [(product.lhs, weight)[params.constant] for weight in product.weights]
         residuals = list(map(dict.fromkeys, wanted, stored))
     if not any(wanted):

@@ -3,6 +3,7 @@
 // a K block.
 #pragma once
 
+#include "cuda/common/transpose_words.cuh"
 #include "cuda/ptx/copy.cuh"
 #include "cuda/quantize/block_scales.cuh"
 #include "cuda/quantize/hadamard.cuh"
@@ -242,17 +243,9 @@ class Token {
     return chunk / kChunksPerBlock < problem_.counts.k_blocks;
   }
 
-  // Each 16 bytes of a tile hold a word from each of the K block's four runs. The lane of run r
-  // gives its four words, and gets word r of every run.
+  // Each 16 bytes of a tile hold a word from each of the K block's four runs.
   __device__ __forceinline__ static uint4 across_runs(uint4 words) {
-    auto exchange = [](uint32_t& low, uint32_t& high, int distance) {
-      const bool upper = threadIdx.x & distance;
-      const uint32_t other = __shfl_xor_sync(kWholeWarp, upper ? low : high, distance);
-      low = upper ? other : low, high = upper ? high : other;
-    };
-    exchange(words.x, words.y, 2), exchange(words.z, words.w, 2);
-    exchange(words.x, words.z, 4), exchange(words.y, words.w, 4);
-    return words;
+    return transpose_words<2>(words);
   }
 
   // A K block has two tiles, for the first and the second chunk of each run.

@@ -1,6 +1,7 @@
 """Hopper's layers of MXFP4 weights for many FP8 tokens (ffi/cuda/sm90/tile_fold.h)."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 
 import jax
@@ -26,12 +27,13 @@ def _workspace(product: Product) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct((lines, line), own.dtype)
 
 
-def _run(product: Product, variant: Variant) -> Sequence[jax.Array]:
+def _run(product: Product, variant: Variant, quantizes: bool = False) -> Sequence[jax.Array]:
     return layers.call(
         "sm90_mx_fold",
         product,
         tiles.Tile(*variant).height,
         _workspace(product),
+        quantizes,
         tile=sm90.tile_attribute(variant),
         tiling=stream.tiling_attribute(_EXACT_TILING, fp8=True),
     )
@@ -39,5 +41,11 @@ def _run(product: Product, variant: Variant) -> Sequence[jax.Array]:
 
 SM90_MX_FOLD = dataclasses.replace(
     sm90.SM90_MX_FOLD,
-    fusion=Fusion(sm90.folds_layer, _run, tiles.for_layer, tiles.choose_for_layer),
+    fusion=Fusion(
+        sm90.folds_layer,
+        _run,
+        tiles.for_layer,
+        tiles.choose_for_layer,
+        run_quantizing=functools.partial(_run, quantizes=True),
+    ),
 )

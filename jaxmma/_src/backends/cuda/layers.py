@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxmma._src.backends import ffi
 from jaxmma._src.backends.cuda import products
+from jaxmma._src.core.formats import ceil_div
 from jaxmma._src.core.product import Product
 
 MOST_PARTS = 3
@@ -44,9 +45,13 @@ def call(
     product: Product,
     height: int,
     workspace: jax.ShapeDtypeStruct = NO_BUFFER,
+    quantizes: bool = False,
     **attributes: Any,
 ) -> Sequence[jax.Array]:
-    """Returns the product's results. Groups are cut into M tiles of `height` rows."""
+    """Returns the product's results. Groups are cut into M tiles of `height` rows.
+
+    If a gate `quantizes`, they are the codes and the scales of its result in fp8_1x128.
+    """
     epilogue, groups, (batch, m, _) = product.epilogue, product.groups, product.shape
     joint = "terms" if product.terms else "gate" if epilogue.gated else "siblings"
     weights = product.weights if joint == "siblings" else product.weights[:1]
@@ -59,7 +64,14 @@ def call(
     for index, (lhs, rhs) in enumerate(product.pairs):
         bias = None if product.terms else epilogue.bias(index)
         buffers += *ffi.buffers(lhs), *ffi.buffers(rhs), ffi.or_empty(bias)
-    results = jax.ffi.ffi_call(f"jaxmma_{handler}_layer", [*outputs, table, workspace])(
+    name, others = f"jaxmma_{handler}_layer", [table, workspace]
+    if quantizes:
+        name, others, n = f"jaxmma_{handler}_hidden", outputs + others, product.shape[2]
+        outputs = [
+            jax.ShapeDtypeStruct((batch, m, n), jnp.uint8),
+            jax.ShapeDtypeStruct((batch, m, ceil_div(n, 128)), jnp.float32),
+        ]
+    results = jax.ffi.ffi_call(name, outputs + others)(
         *buffers,
         ffi.or_empty(epilogue.residual),
         ffi.or_empty(None if groups is None else groups.sizes),

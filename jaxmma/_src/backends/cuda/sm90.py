@@ -1,6 +1,7 @@
 """Hopper's tiled GEMMs: what each accepts, and the buffers that it needs."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -168,11 +169,17 @@ def folds_layer(product: Product) -> bool:
     return product.groups is None and can_stream and _fits_fp8_layer(product, is_mxfp4)
 
 
-def _run_fp8_layer(product: Product, variant: Variant) -> Sequence[jax.Array]:
+def _run_fp8_layer(
+    product: Product, variant: Variant, quantizes: bool = False
+) -> Sequence[jax.Array]:
     for side in Side:
         product = product.map_side(side, lambda operand: operand.padded(chunked(1)))
     return layers.call(
-        "sm90_fp8", product, tiles.Tile(*variant).height, tile=tile_attribute(variant)
+        "sm90_fp8",
+        product,
+        tiles.Tile(*variant).height,
+        quantizes=quantizes,
+        tile=tile_attribute(variant),
     )
 
 
@@ -258,7 +265,13 @@ SM90_FP8 = Kernel(
     variants=_fp8_tiles,
     choose=_choose_fp8,
     grouped=True,
-    fusion=Fusion(_accepts_fp8_layer, _run_fp8_layer, tiles.for_layer, tiles.choose_for_layer),
+    fusion=Fusion(
+        _accepts_fp8_layer,
+        _run_fp8_layer,
+        tiles.for_layer,
+        tiles.choose_for_layer,
+        run_quantizing=functools.partial(_run_fp8_layer, quantizes=True),
+    ),
 )
 SM90_MX_FOLD = _hopper_gemm(
     "sm90_mx_fold",

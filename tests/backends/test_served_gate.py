@@ -1,0 +1,68 @@
+"""A served MLP whose gate quantizes the hidden layer in its epilogue."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import families
+import jaxmma
+import machine
+from jaxmma._src.backends.debug import pin_kernel
+
+KERNELS = {"fp8_128x128": "sm90_fp8", "mxfp4": "sm90_mx_fold"}
+
+
+def mlp(x, weights):
+    return jaxmma.mlp(x, *weights, residual=x, recipe="fp8")
+
+
+def abstract_mlp(format, tokens, hidden=8192):
+    def stored(*shape):
+        w = jax.ShapeDtypeStruct(shape, jnp.bfloat16)
+        return jax.eval_shape(lambda w: jaxmma.quantize(w, format, axis=0), w)
+
+    weights = stored(2048, hidden), stored(2048, hidden), stored(hidden, 2048)
+    return jax.ShapeDtypeStruct((2, tokens // 2, 2048), jnp.bfloat16), weights
+
+
+@pytest.mark.gpu
+@pytest.mark.memcheck
+@pytest.mark.parametrize(
+    ("format", "depth"), [("fp8_128x128", 0), ("mxfp4", 0), ("mxfp4", 30)], ids=str
+)
+def test_it_rounds_as_the_quantizer_does(format, depth):
+    """With a depth, the weights do not fold exactly, and the streaming kernel takes over."""
+    kernel, shapes = KERNELS[format], [(256, 336), (256, 336), (336, 256)]
+    machine.require_kernel(kernel)
+    x = families.gaussian((301, 256)).astype(jnp.bfloat16)
+    x[3], x[4], x[5, 7] = 0, x[4] * 2.0**-40, np.inf
+    weights = [families.gaussian(shape, i + 1) / 16 for i, shape in enumerate(shapes)]
+    weights[1][:32] *= 2.0**-depth
+    weights = [jaxmma.quantize(w, format, axis=0) for w in weights]
+    with pin_kernel(kernel, (256, 1)):
+        fused = jax.jit(mlp).lower(x, weights)
+        expected = mlp(jnp.asarray(x), weights)  # Outside a trace, each product runs by itself.
+    assert f"{kernel}_hidden" in machine.handlers(fused)
+    assert np.isfinite(np.float32(expected)).sum() == 300 * 256
+    np.testing.assert_array_equal(np.float32(fused.compile()(x, weights)), np.float32(expected))
+
+
+@pytest.mark.parametrize(
+    ("tokens", "hidden", "differentiated"),
+    [(160, 8192, False), (4096, 8200, False), (4096, 8192, True)],
+)
+def test_the_gate_runs_once_where_it_cannot_quantize(pretend_gpu, tokens, hidden, differentiated):
+    pretend_gpu()
+
+    def with_gradient(x, weights):
+        y, pull_back = jax.vjp(functools.partial(mlp, weights=weights), x)
+        return y, pull_back(y)
+
+    arguments = abstract_mlp("fp8_128x128", tokens, hidden)
+    program = machine.lower_for_cuda(with_gradient if differentiated else mlp, *arguments)
+    assert not any(
+        name.endswith("_hidden") and "sm90" in name for name in machine.handlers(program)
+    )
