@@ -120,9 +120,8 @@ def contender(job: Job, row: Row) -> Contender:
         handlers = sorted({*re.findall(r'custom_call_target="jaxmma_(\w+)"', run.as_text())})
 
         def load() -> Program:
-            arguments = jax.block_until_ready(
-                (list(map(weights, range(job.layers))), *_inputs(job))
-            )
+            layers = list(map(weights, range(job.layers)))
+            arguments = jax.block_until_ready(jax.tree.leaves((layers, _inputs(job))))
             return Program(
                 job.layers,
                 lambda: run(*arguments),
@@ -167,8 +166,10 @@ def program(job: Job, row: Row) -> tuple[Callable[..., Any], tuple[Any, ...]]:
 
 @once
 def executable(job: Job, row: Row) -> Any:
+    """It takes the arguments' leaves. At one token, flattening them would outlast the layers."""
     run, abstract = program(job, row)
-    return jax.jit(run).lower(*abstract).compile()
+    leaves, tree = jax.tree.flatten(abstract)
+    return jax.jit(lambda *leaves: run(*tree.unflatten(leaves))).lower(*leaves).compile()
 
 
 def _untuned(function: Callable[..., Any], *abstract: Any) -> Callable[..., Any]:
@@ -265,7 +266,7 @@ def _checker(job: Job, storage: Storage) -> Callable[[Any], float]:
     def error(result: Any) -> float:
         stored = map(weights, range(job.layers))
         values = list(stored if decode is None else map(decode, stored))
-        return float(np.max(distance(result, reference(values, *_inputs(job)))))
+        return float(np.max(distance(result, reference(*jax.tree.leaves((values, _inputs(job)))))))
 
     return error
 
