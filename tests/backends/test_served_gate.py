@@ -1,6 +1,7 @@
 """A served MLP whose gate quantizes the hidden layer in its epilogue."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -48,6 +49,15 @@ def test_it_rounds_as_the_quantizer_does(format, depth):
     assert f"{kernel}_hidden" in machine.handlers(fused)
     assert np.isfinite(np.float32(expected)).sum() == 300 * 256
     np.testing.assert_array_equal(np.float32(fused.compile()(x, weights)), np.float32(expected))
+
+
+@pytest.mark.parametrize("format", KERNELS)
+def test_down_contracts_all_of_a_hidden_layer_that_ends_within_a_block(pretend_gpu, format):
+    pretend_gpu()
+    program = machine.lower_for_cuda(mlp, *abstract_mlp(format, 4096, hidden=8272))
+    *_, gate, down = (line for line in program.as_text().splitlines() if "@jaxmma_sm90" in line)
+    assert f"{KERNELS[format]}_hidden" in gate
+    assert re.findall(r"\bk = dense<(\d+)>", down) == ["8272"]
 
 
 @pytest.mark.parametrize(

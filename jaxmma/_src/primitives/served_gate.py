@@ -47,4 +47,5 @@ def with_hidden_from(
     if not (own.accepts(gate) and own.has_variant(gate, variant)):
         return down
     data, scales = own.run_quantizing(gate, variant)
-    return dataclasses.replace(down, lhs=dataclasses.replace(down.lhs, data=data, scales=scales))
+    hidden = dataclasses.replace(down.lhs, data=data, scales=scales, padding=0)
+    return dataclasses.replace(down, lhs=hidden)
