@@ -3,6 +3,7 @@
 import functools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -11,6 +12,11 @@ import jaxmma
 import machine
 import stand_ins
 from jaxmma import Recipe
+from jaxmma._src.core.formats import Format
+from jaxmma._src.core.groups import Groups
+from jaxmma._src.core.operand import Operand
+from jaxmma._src.core.product import Pending, Product, QuantizeSpec, Side, Tolerance
+from jaxmma._src.primitives import joining
 
 X = families.gaussian((3, 5, 72))
 W = families.gaussian((72, 8), 1)
@@ -70,3 +76,17 @@ def test_the_forward_product_of_a_gradient_is_offered_too():
 def test_two_plain_operands_are_quantized_first():
     (product,) = with_and_without_fusion(lambda x: jaxmma.scaled_dot(x, W, recipe="mxfp8"), X[0])
     assert product.pending is None
+
+
+def test_the_plain_rows_follow_their_codes_to_the_experts_of_one_device():
+    x, spec = jnp.asarray(X.reshape(1, 15, 72)), QuantizeSpec(Format.named("mxfp8"), -1)
+    experts = Operand.stored(jaxmma.quantize(families.gaussian((2, 8, 72)), "mxfp4"))
+    groups = Groups(jnp.int32([4, 0, 6, 3]), 15)
+
+    def quantized(x):
+        return Operand.stored(jaxmma.quantize(x, "mxfp8"))
+
+    rest = Tolerance.LOOSE, x.dtype, groups, Pending(Side.LHS, x, spec)
+    own, _ = joining.join_groups(Product(quantized(x), experts, *rest), first=2, count=2)
+    np.testing.assert_array_equal(own.pending.values[0, :9], x[0, 4:13])
+    jax.tree.map(np.testing.assert_array_equal, quantized(own.pending.values), own.lhs)

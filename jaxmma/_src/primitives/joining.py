@@ -53,8 +53,10 @@ def join_groups(product: Product, first: jax.Array | int, count: int) -> tuple[P
     def in_order(operand: Operand) -> Operand:
         return select_rows(operand, lambda x: gather.copy_tokens(routing, x[0])[None])
 
+    if (pending := product.pending) is not None:
+        pending = dataclasses.replace(pending, values=in_order(Operand(pending.values)).data)
     product = dataclasses.replace(
-        product.map_side(Side.LHS, in_order), groups=Groups(sizes, groups.rows)
+        product.map_side(Side.LHS, in_order), groups=Groups(sizes, groups.rows), pending=pending
     )
     return product, lambda out: gather.sum_copies(routing, out[0])[None]
 
