@@ -374,3 +374,19 @@ def test_bad_input(changes, error, message):
     given = dict(zip(("x", "gate", "up", "down", "expert_weights"), LAYER, strict=False))
     with pytest.raises(error, match=message):
         jaxmma.moe(**given | {"expert_ids": IDS["random"]} | changes)
+
+
+def test_linear_transpose_in_the_weights_of_the_sum_under_a_recipe():
+    layer, ids = Layer.drawn(6, 4, 2), routings(6, 4, 2)["out of range"]
+
+    def moe(weights):
+        return layer._replace(weights=weights).moe(ids, recipe="mxfp8")
+
+    @jit
+    def gradients(weights):
+        out, pull_back = jax.vjp(moe, weights)
+        return jax.linear_transpose(moe, weights)(out), pull_back(out)
+
+    (found,), (expected,) = gradients(layer.weights)
+    assert np.any(expected)
+    np.testing.assert_array_equal(found, expected)

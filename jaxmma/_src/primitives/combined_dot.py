@@ -63,9 +63,25 @@ def _jvp(
     return [combination.add_up_in_steps(rows[0])], [tangent]
 
 
+def _transpose(
+    cotangents: Sequence[Tangent], *leaves: jax.Array, tree: Tree
+) -> list[jax.Array | None]:
+    """For `jax.linear_transpose`, in the weights of the sum."""
+
+    def steps(*unknowns: jax.Array) -> list[jax.Array]:
+        rest = iter(unknowns)
+        return _in_steps(
+            *(next(rest) if ad.is_undefined_primal(x) else x for x in leaves), tree=tree
+        )
+
+    transposed = jax.linear_transpose(steps, *(x.aval for x in leaves if ad.is_undefined_primal(x)))
+    return rules.for_unknowns(leaves, transposed(list(map(ad.instantiate_zeros, cotangents))))
+
+
 combined_dot_p = rules.define(
     "jaxmma_combined_dot", lambda _, *leaves, tree: _in_steps(*leaves, tree=tree)
 )
 combined_dot_p.def_abstract_eval(_types)
 rules.def_batching(combined_dot_p, _batch)
 ad.primitive_jvps[combined_dot_p] = _jvp
+ad.primitive_transposes[combined_dot_p] = _transpose
