@@ -74,6 +74,23 @@ def test_a_served_gate_runs_once_and_quantizes_its_result(format, kernel):
     assert program.passes_over(8192 * 16) == []
 
 
+@both_kinds
+@pytest.mark.parametrize("devices", [1, 2])
+def test_a_served_gate_quantizes_on_a_mesh_of_one_device_and_in_shard_map(kind, devices):
+    def block(x, *weights):
+        return jaxmma.mlp(x, *weights, recipe="fp8")
+
+    mesh = gpu_compiler.mesh(kind, (devices, 1), gpu_compiler.devices()[:devices])
+    stored = (weights("fp8_128x128", *shape) for shape in [(2048, 8192)] * 2 + [(8192, 2048)])
+    args = bfloat16(8192, 2048), *stored
+    specs = P("data"), P(), P(), P()
+    shardings = tuple(jax.NamedSharding(mesh, spec) for spec in specs)
+    if devices > 1:
+        block = jax.shard_map(block, mesh=mesh, in_specs=specs, out_specs=P("data"))
+    program = Compiled(block, *placed(args, shardings))
+    assert program.custom_calls() == ["quantize", "sm90_fp8", "sm90_fp8_hidden"]
+
+
 @pytest.mark.parametrize(
     ("format", "recipe", "k"), [("nvfp4", None, 4096), ("mxfp4", "mxfp8", 28672)]
 )

@@ -83,17 +83,11 @@ class TokenReader {
   __device__ __forceinline__ void rotate(Stored& stored, const TokenRotation& rotation) const {
     const int count = __shfl_sync(kWholeWarp, tokens_, 0);
     uint4* own = &stored[0][0] + place(lane() / 16, lane() % 16);
-    // All loads come first, so that the pairs of tokens do not wait for each other.
-    auto rotate_pairs = [&](auto pairs) {
-      uint4 vectors[decltype(pairs)::value];
 #pragma unroll
-      for (int i = 0; i < pairs; ++i) vectors[i] = own[32 * i];
-#pragma unroll
-      for (int i = 0; i < pairs; ++i) own[32 * i] = rotation(vectors[i]);
-    };
-    count <= 2   ? rotate_pairs(std::integral_constant<int, 1>{})
-    : count <= 4 ? rotate_pairs(std::integral_constant<int, 2>{})
-                 : rotate_pairs(std::integral_constant<int, 4 * kGroups>{});
+    for (int token = 0; token < 8 * kGroups; token += 2) {
+      if (token > 0 && token >= count) break;
+      own[16 * token] = rotation(own[16 * token]);
+    }
   }
 
   __device__ __forceinline__ void take(const Stored& source,

@@ -13,6 +13,7 @@ from jaxmma._src.core.operand import Operand
 from jaxmma._src.core.recipe import Recipe, operand_formats
 from jaxmma._src.core.weight import CONTRACTED, FREE, QuantizedWeight, weight_layout
 from jaxmma._src.mesh import explicit
+from jaxmma._src.mesh.layout import free_devices
 from jaxmma._src.ops.projections import Projection
 from jaxmma._src.primitives.served_gate import ServedGate
 
@@ -41,7 +42,7 @@ def served_gate(
         operand_formats(Recipe.named(recipe))[0] == _HIDDEN_FORMAT
         and x.dtype == hidden_dtype == jnp.bfloat16
         and all(projection.bias is None for projection in projections[:2])
-        and explicit.mesh_of((x, weights)).empty
+        and free_devices(explicit.mesh_of((x, weights))) == 1
     )
     if not fits:
         return None
