@@ -66,20 +66,21 @@ __device__ __forceinline__ void tma_load(void* target, const CUtensorMap& map, C
 // How soon L2 gives up what a load brought in.
 enum class Eviction { kNormal, kFirst };
 
-__device__ __forceinline__ uint64_t createpolicy(Eviction eviction) {
-  uint64_t first, normal;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
-  return eviction == Eviction::kFirst ? first : normal;
+// Loads branch around this. Selecting a policy would take registers that a producer lacks.
+__device__ __forceinline__ uint64_t evict_first() {
+  uint64_t policy;
+  asm volatile("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
 }
 
 __device__ __forceinline__ void tma_load(void* target, const CUtensorMap& map, Corner corner,
                                          Mbarrier& done, Eviction eviction) {
+  if (eviction == Eviction::kNormal) return tma_load(target, map, corner, done);
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
       "[%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(target)),
       "l"(&map), "r"(corner.column), "r"(corner.row), "r"(corner.batch), "r"(shared_address(&done)),
-      "l"(createpolicy(eviction))
+      "l"(evict_first())
       : "memory");
 }
 
@@ -108,12 +109,13 @@ __device__ __forceinline__ void tma_load_multicast(void* target, const CUtensorM
 __device__ __forceinline__ void tma_load_multicast(void* target, const CUtensorMap& map,
                                                    Corner corner, Mbarrier& done,
                                                    Eviction eviction) {
+  if (eviction == Eviction::kNormal) return tma_load_multicast(target, map, corner, done);
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
       ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6, %7;" ::"r"(
           shared_address(target)),
       "l"(&map), "r"(corner.column), "r"(corner.row), "r"(corner.batch), "r"(shared_address(&done)),
-      "h"(uint16_t{0b11}), "l"(createpolicy(eviction))
+      "h"(uint16_t{0b11}), "l"(evict_first())
       : "memory");
 }
 
