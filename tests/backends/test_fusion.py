@@ -131,6 +131,9 @@ def decoding_layers(kinds, m, k):
             columns=(96, 96), activation="gelu", gated=True, dtype="float32", batch=2
         ),
         "residual": layer(columns=(262,), activation="relu2", residual=True, dtype="float16"),
+        "bare siblings": layer(columns=(300, 78, 130), batch=2),
+        "bare gate": layer(columns=(74, 74), activation="gelu", gated=True),
+        "bare residual": layer(columns=(262,), residual=True, batch=2),
         "odd residual": layer(columns=(131,), biased=(True,), residual=True, batch=2),
     }
 

@@ -5,6 +5,7 @@
 #include "cuda/epilogue/activation.cuh"
 #include "cuda/epilogue/direct_store.cuh"
 #include "cuda/epilogue/finish.cuh"
+#include "cuda/ptx/global.cuh"
 #include "cuda/weight_only/work_tile.cuh"
 
 namespace jaxmma {
@@ -81,6 +82,70 @@ class RowPairStore {
   int rows_;          // Of the outputs for each token.
   int64_t first_;     // Its place in the result.
   float row_scales_[2], token_scales_[2], biases_[2], residuals_[2][2];
+};
+
+// The same without branches, whose targets a kernel this short would have to fetch.
+class UsualRowPairStore {
+ public:
+  // bfloat16 pairs with perhaps a residual, or a smooth gate. Only the weights have post-scales.
+  static bool serves(const WeightProduct& product, const Layer& layer) {
+    const bool smooth =
+        layer.activation == Activation::kSilu || layer.activation == Activation::kGelu;
+    bool usual = !product.weights_first && !product.activations.post_scale &&
+                 product.out.element == Element::kBfloat16 &&
+                 (layer.gated() ? smooth : layer.activation == Activation::kNone);
+    for (int i = 0; i < layer.count; ++i) {
+      const Matrices& out = layer.parts[i].out;
+      const bool is_scaled = layer.parts[i].rhs.post_scale;
+      usual &= !layer.biases[i] && is_scaled == bool(product.weights.post_scale) &&
+               is_aligned(out.data, out.row_bytes(), 4);
+    }
+    return usual;
+  }
+
+  __device__ __forceinline__ UsualRowPairStore(const WeightProduct& product, const Layer& layer,
+                                               int part, const WorkTile& work, uint32_t row,
+                                               uint32_t token)
+      : layer_(layer), columns_(layer.parts[part].out.columns) {
+    const bool gated = layer.gated();
+    row >>= gated;
+    tokens_ = row < columns_ ? work.end_token - int(token) : 0;
+    const int64_t first = (int64_t(work.matrix) * product.out.rows + token) * columns_ + row;
+    target_ = static_cast<bfloat16*>(layer.parts[part].out.data) + first;
+    const auto* residual = static_cast<const uint32_t*>(layer.residual) + first / 2;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      residuals_[i] = ptx::ld_global_if(layer.residual && i < tokens_, residual + i * columns_ / 2);
+      scales_[i] = 1;
+    }
+    if (!product.weights.post_scale || tokens_ <= 0) return;
+#pragma unroll
+    for (int i = 0; i < 2; ++i)
+      scales_[i] =
+          layer.parts[gated ? i : part].rhs.post_scale_at(work.group, gated ? row : row + i);
+  }
+
+  __device__ __forceinline__ void store(int token, float first, float second) const {
+    first = finish_sum(first, scales_[0], 1), second = finish_sum(second, scales_[1], 1);
+    bfloat16* target = target_ + token * columns_;
+    if (layer_.gated()) {
+      const bfloat16 product =
+          SmoothActivation(layer_.activation == Activation::kGelu)(first) * second;
+      if (token < tokens_) *target = product;
+    } else {
+      const float2 residual = unpack_pair(residuals_[token], true);
+      ptx::st_global_if(token < tokens_, reinterpret_cast<uint32_t*>(target),
+                        pack_pair<bfloat16>(first + residual.x, second + residual.y));
+    }
+  }
+
+ private:
+  const Layer& layer_;
+  const uint32_t columns_;
+  int tokens_;  // That exist, from its first, or none if its rows do not.
+  bfloat16* target_;
+  uint32_t residuals_[2];
+  float scales_[2];
 };
 
 }  // namespace jaxmma

@@ -46,6 +46,7 @@ struct Arguments {
   uint32_t token_blocks;
   int team_warps;
   int rotation;
+  bool is_usual;  // For the store.
   Groups groups;
   Layer layer;
 };
@@ -182,16 +183,16 @@ struct Team {
 
 // A *piece* is one tile's sums for eight tokens. A warp takes one before the barrier behind the
 // other warps' sums, so that what its epilogue loads is there by then.
-template <class C>
+template <class C, class Store>
 __device__ __forceinline__ void add_and_store(const Arguments& arguments, const WorkTile& work,
                                               const Team& team,
                                               const typename C::WarpStorage* shared) {
   const int lane = threadIdx.x % 32, pieces = team.tiles * C::kGroups;
 #pragma unroll 1
   for (int piece = team.rank; piece == team.rank || piece < pieces; piece += team.warps) {
-    const RowPairStore store(arguments.product, arguments.layer, team.part, work,
-                             team.first_row + piece / C::kGroups * kWarpRows + lane / 4 * 2,
-                             work.first_token + piece % C::kGroups * 8 + lane % 4 * 2);
+    const Store store(arguments.product, arguments.layer, team.part, work,
+                      team.first_row + piece / C::kGroups * kWarpRows + lane / 4 * 2,
+                      work.first_token + piece % C::kGroups * 8 + lane % 4 * 2);
     if (piece == team.rank) __syncthreads();
     if (piece >= pieces) return;
     float4 sum = {};
@@ -274,7 +275,9 @@ __device__ __forceinline__ void multiply_work_tile(const Arguments& arguments,
     const float* sums = total[i / C::kGroups][i % C::kGroups];
     own.sums[i][threadIdx.x % 32] = {sums[0], sums[1], sums[2], sums[3]};
   }
-  add_and_store<C>(arguments, work, team, shared);
+  if (__builtin_expect(arguments.is_usual, true))
+    return add_and_store<C, UsualRowPairStore>(arguments, work, team, shared);
+  add_and_store<C, RowPairStore>(arguments, work, team, shared);
 }
 
 template <class C>
@@ -362,7 +365,15 @@ cudaError_t launch_configured(const WeightProduct& product, const Layer& layer, 
     row_blocks = slots;
     if (tiles <= kTiles * slots) team_warps = warps;
   }
-  Arguments arguments{product, {}, {}, uint32_t(token_blocks), team_warps, rotation, {}, layer};
+  Arguments arguments{product,
+                      {},
+                      {},
+                      uint32_t(token_blocks),
+                      team_warps,
+                      rotation,
+                      UsualRowPairStore::serves(product, layer),
+                      {},
+                      layer};
   deal_tiles(arguments, row_blocks, kTiles * warps / team_warps);
   const Grid grid{arguments.row_blocks.count() * copies, 32 * warps, warps * warp_bytes};
   return launch<weight_only_kernel<C>>(grid, stream, arguments);
@@ -392,7 +403,8 @@ cudaError_t launch_grouped_weight_only(const WeightProduct& product, const Layer
     using Format = decltype(format);
     const int warp_bytes = sizeof(typename Config<Format, kFewTokens / 8>::WarpStorage);
     const int team = std::min({warps, kWarpsPerSm, shared_limit / warp_bytes});
-    Arguments arguments{product, {}, {}, 1, team, 0, groups, layer};
+    Arguments arguments{product, {},   {}, 1, team, 0, UsualRowPairStore::serves(product, layer),
+                        groups,  layer};
     const int slots = sms * std::min(kWarpsPerSm, shared_limit / warp_bytes) / team;
     deal_tiles(arguments, 0, tiles_for_a_team(layer, groups.capacity, slots));
     const Grid grid{int64_t(groups.capacity) * arguments.row_blocks.count(), 32 * team,

@@ -21,11 +21,13 @@ struct WorkTile {
   __device__ __forceinline__ static WorkTile dense(const WeightProduct& product,
                                                    uint32_t row_blocks, uint32_t token_blocks,
                                                    uint32_t width) {
+    const uint32_t k_blocks = ceil_div(product.k, kBlockK);
+    if (__builtin_expect(gridDim.x == row_blocks, true))
+      return {0, 0, 0, blockIdx.x, 0, 0, product.activations.rows, 0, int(k_blocks)};
     uint32_t rest = blockIdx.x;
     const uint32_t token_block = split_off(rest, token_blocks),
                    row_block = split_off(rest, row_blocks);
     const int matrix = rest, batch = split_off(rest, product.batch);
-    const uint32_t k_blocks = ceil_div(product.k, kBlockK);
     const int first_k_block = rest == 0 ? 0 : rest * k_blocks / product.splits;
     const int end_k_block =
         int(rest) + 1 == product.splits ? k_blocks : (rest + 1) * k_blocks / product.splits;
