@@ -169,7 +169,7 @@ def executable(job: Job, row: Row) -> Any:
     """It takes the arguments' leaves. At one token, flattening them would outlast the layers."""
     run, abstract = program(job, row)
     leaves, tree = jax.tree.flatten(abstract)
-    return jax.jit(lambda *leaves: run(*tree.unflatten(leaves))).lower(*leaves).compile()
+    return jax.jit(lambda *leaves: run(*jax.tree.unflatten(tree, leaves))).lower(*leaves).compile()
 
 
 def _untuned(function: Callable[..., Any], *abstract: Any) -> Callable[..., Any]:
