@@ -228,7 +228,7 @@ def test_a_token_with_mixed_blocks_changes_no_other():
     layer = functools.partial(jaxmma.scaled_dot, rhs=w.T, recipe="mxfp8")
     with only_this_kernel():
         lowered = jax.jit(layer).lower(x)
-    assert machine.handlers(lowered)[-1] == KERNEL
+    assert machine.handlers(lowered)[-1:] == [KERNEL]
     run, changed = lowered.compile(), x.copy()
     changed[100:, ::128] *= 2.0**12
     np.testing.assert_array_equal(run(changed)[:100], run(x)[:100])
