@@ -14,8 +14,10 @@ import pytest
 
 import jaxmma
 from abstract import lowered, operands
+from jaxmma._src.analysis import selfcheck
 from jaxmma._src.backends import planner
 from jaxmma._src.backends.cuda import library
+from jaxmma._src.backends.target import default_target
 from jaxmma._src.mesh import internals
 from machine import handlers, lower_for_cuda
 
@@ -129,6 +131,16 @@ def test_the_self_check_is_brief_and_lines_up(on_cpu):
     assert [row[1] for row in rows] == ["xla", "quantize", "dequantize", *own, "others"]
     assert len({(row.start(2), row.start(3)) for row in rows}) == 1
     assert rows[-1][3] == f"{len(planner.KERNELS) - len(own)} kernels for other hardware"
+
+
+@pytest.mark.parametrize("gpu", ["A100", "L4", "H100", "B200", "GeForce RTX 5090"])
+def test_the_self_check_knows_a_product_for_each_kernel(pretend_gpu, gpu):
+    operands = [selfcheck._operands(selfcheck._ROWS[0], *pair) for pair in selfcheck._PAIRS]
+    operands = jax.eval_shape(lambda: operands)
+    pretend_gpu(gpu, ("80", "89", "90a", "100", "120"))
+    names = [name for name, own in planner.KERNELS.items() if not own.unavailable(default_target())]
+    assert len(names) >= 4
+    assert [n for n in names if not any(selfcheck._accepts(n, *pair) for pair in operands)] == []
 
 
 def run_python(*arguments, **variables):

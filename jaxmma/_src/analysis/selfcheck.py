@@ -18,7 +18,13 @@ from jaxmma._src.ops.dot import explain, scaled_dot
 from jaxmma._src.ops.quantize import dequantize, quantize
 
 # A kernel runs the first of these products that it accepts. None is bfloat16.
-_PAIRS = (("mxfp8", "mxfp4"), ("fp8_1x128", "fp8_128x128"), ("nvfp4", "nvfp4"), (None, "mxfp4"))
+_PAIRS = (
+    ("mxfp8", "mxfp4"),
+    ("fp8_1x128", "fp8_128x128"),
+    ("nvfp4", "nvfp4"),
+    (None, "mxfp4"),
+    ("mxfp8", "mxfp8"),
+)
 _ROWS = (200, 48, 5)
 _N, _K = 328, 640
 _CONVERSIONS = (("mxfp8", -1), ("mxfp6_e2m3", -2), ("nvfp4", -1), ("fp8_128x128", -2))
