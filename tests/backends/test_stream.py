@@ -207,6 +207,7 @@ def abstract_call(format, tokens, n, k):
     [
         ("fp8_128x128", "fp8", 1, [STREAM]),
         ("fp8_128x128", "fp8", 100, [STREAM]),
+        ("fp8_128x128", "fp8", 257, ["quantize", "sm90_fp8"]),
         ("fp8_128x128", "fp8", 4096, ["quantize", "sm90_fp8"]),
         ("mxfp4", "fp8", 16, [STREAM]),
         ("mxfp4", "mxfp8", 300, [STREAM]),

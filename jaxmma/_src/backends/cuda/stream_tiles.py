@@ -94,7 +94,7 @@ class _Model:
     def k_block(self, width: int) -> float:
         """Decoding and multiplying overlap only in part. Wide tiles meet the power limit."""
         if self.fp8:
-            return 0.22 + 0.0034 * width if self.fp4 else max(0.2 + 0.0038 * width, 0.55)
+            return 0.22 + 0.0034 * width if self.fp4 else max(0.2 + 0.0048 * width, 0.55)
         return max((0.26 if self.fp4 else 0.5) + 0.0037 * width, 0.06 + 0.0057 * width)
 
     def microseconds(self, tiling: Tiling) -> float:
