@@ -70,6 +70,8 @@ def test_block_fp8_has_column_scales_only_if_it_must(kinds, grouped, swapped, rh
         if grouped
         else Problem.drawn(kinds, shape).product()
     )
+    # As a kernel sees it: on no mesh.
+    product = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), product)
     with mock.patch.object(sm100, "call", wraps=sm100.call) as call:
         out = jax.eval_shape(lambda product: sm100.run_fp8(FP8, product, ()), product)
     seen = call.call_args.args[1]
