@@ -5,14 +5,14 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from jaxmma._src.backends.cuda import availability, layers, products, sm90, tiles
-from jaxmma._src.backends.cuda.operands import chunked, is_mxfp8, prepare, require
+from jaxmma._src.backends.cuda import availability, sm90, tiles
+from jaxmma._src.backends.cuda.operands import is_mxfp8, prepare, require
 from jaxmma._src.backends.cuda.roles import BLOCK_K
 from jaxmma._src.backends.kernel import Fusion, Kernel, Variant
 from jaxmma._src.backends.target import Target
 from jaxmma._src.core.formats import ceil_div
 from jaxmma._src.core.operand import Operand
-from jaxmma._src.core.product import Product, Side, Tolerance
+from jaxmma._src.core.product import Product, Tolerance
 
 WIDTHS = (64, 128, 256)
 _ALIGNMENT = 128
@@ -57,16 +57,12 @@ def _choose(product: Product, target: Target) -> Variant:
 
 def _run(product: Product, variant: Variant) -> jax.Array:
     own, tile = sm90.as_computed(product), sm90.tile_attribute(variant, sm90.swaps(product))
-    height = tiles.Tile(*variant).height
-    out = products.call("sm90_mxfp8", prepare(own), height, [_workspace(own)], tile=tile)[0]
+    out = sm90.call_tiled("sm90_mxfp8", prepare(own), variant, [_workspace(own)], tile=tile)[0]
     return out.reshape(product.shape)  # The kernel has stored a swapped product transposed.
 
 
 def _run_layer(product: Product, variant: Variant) -> Sequence[jax.Array]:
-    for side in Side:
-        product = product.map_side(side, lambda operand: operand.padded(chunked(1)))
-    height, tile = tiles.Tile(*variant).height, sm90.tile_attribute(variant)
-    return layers.call("sm90_mxfp8", product, height, _workspace(product), tile=tile)
+    return sm90.call_tiled_layer("sm90_mxfp8", product, variant, _workspace(product))
 
 
 SM90_MXFP8 = Kernel(

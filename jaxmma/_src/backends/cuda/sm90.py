@@ -41,7 +41,7 @@ def tile_attribute(variant: Variant, transposed: bool = False) -> dict[str, Any]
     return sizes | {"transposed": transposed}
 
 
-def _call_tiled(
+def call_tiled(
     handler: str,
     product: Product,
     variant: Variant,
@@ -120,7 +120,7 @@ def _run_fp8(product: Product, variant: Variant) -> jax.Array:
         [jax.ShapeDtypeStruct(shape, jnp.float32)],
         tile_attribute(variant, swaps(product)),
     )
-    out = _call_tiled("sm90_fp8", prepare(own), variant, workspace, tile=tile)[0]
+    out = call_tiled("sm90_fp8", prepare(own), variant, workspace, tile=tile)[0]
     return out.reshape(product.shape)  # The kernel has stored a swapped product transposed.
 
 
@@ -169,18 +169,18 @@ def folds_layer(product: Product) -> bool:
     return product.groups is None and can_stream and _fits_fp8_layer(product, is_mxfp4)
 
 
-def _run_fp8_layer(
-    product: Product, variant: Variant, quantizes: bool = False
+def call_tiled_layer(
+    handler: str,
+    product: Product,
+    variant: Variant,
+    workspace: jax.ShapeDtypeStruct = layers.NO_BUFFER,
+    quantizes: bool = False,
 ) -> Sequence[jax.Array]:
+    """For a layer whose operands are FP8."""
     for side in Side:
         product = product.map_side(side, lambda operand: operand.padded(chunked(1)))
-    return layers.call(
-        "sm90_fp8",
-        product,
-        tiles.Tile(*variant).height,
-        quantizes=quantizes,
-        tile=tile_attribute(variant),
-    )
+    height, tile = tiles.Tile(*variant).height, tile_attribute(variant)
+    return layers.call(handler, product, height, workspace, quantizes, tile=tile)
 
 
 def _folded(product: Product) -> Sequence[Operand]:
@@ -214,7 +214,7 @@ def _run_fold(product: Product, variant: Variant) -> jax.Array:
         jax.ShapeDtypeStruct((rows * _FOLDED_ROW_FLOATS,), jnp.float32),
         jax.ShapeDtypeStruct((1 + down * across,), jnp.int32),  # A count, then the flagged tiles.
     ]
-    out, *_, flagged = _call_tiled("sm90_mx_fold", prepare(product), variant, workspace)
+    out, *_, flagged = call_tiled("sm90_mx_fold", prepare(product), variant, workspace)
     debug.report_rescues(lambda: jnp.stack([_rows_of_tiles(product) * across, flagged[0]]))
     return out
 
@@ -253,7 +253,7 @@ def _run_bfloat16(product: Product, variant: Variant) -> jax.Array:
         for operand in stored
     ]
     promote = product.tolerance is Tolerance.HIGHEST
-    return _call_tiled(handler, product, variant, workspace, stored=stored, promote=promote)[0]
+    return call_tiled(handler, product, variant, workspace, stored=stored, promote=promote)[0]
 
 
 SM90_FP8 = Kernel(
@@ -267,10 +267,10 @@ SM90_FP8 = Kernel(
     grouped=True,
     fusion=Fusion(
         _accepts_fp8_layer,
-        _run_fp8_layer,
+        functools.partial(call_tiled_layer, "sm90_fp8"),
         tiles.for_layer,
         tiles.choose_for_layer,
-        run_quantizing=functools.partial(_run_fp8_layer, quantizes=True),
+        run_quantizing=functools.partial(call_tiled_layer, "sm90_fp8", quantizes=True),
     ),
 )
 SM90_MX_FOLD = _hopper_gemm(
