@@ -15,6 +15,7 @@ import groups as ragged
 import jaxmma
 import machine
 import oracle
+from abstract import abstract
 from ffi_calls import Call, check_corruptions
 from jaxmma._src.backends import planner
 from jaxmma._src.backends.debug import Pin, pin_kernel
@@ -382,11 +383,6 @@ def test_stacked_layers_at_odd_offsets(recipe):
     x = np.float64(x) if recipe is None else side("fp8_1x128", np.float32(x)).exact
     expected = x @ np.float64(jaxmma.dequantize(w)) + np.float64(bias)[:, None]
     assert_none({"": violation(out, expected, LOOSE)})
-
-
-def abstract(shape, format=None):
-    x = jax.ShapeDtypeStruct(shape, jnp.bfloat16)
-    return x if format is None else jax.eval_shape(lambda w: jaxmma.quantize(w, format, 0), x)
 
 
 def in_tiles(kernel):

@@ -9,7 +9,7 @@ from jax import P
 
 import gpu_compiler
 import jaxmma
-from abstract import K, M, N, operands
+from abstract import K, M, N, abstract, operands
 from benchmarks.collectives import collectives
 from gpu_compiler import Compiled, placed
 from jaxmma._src.backends import debug
@@ -36,7 +36,7 @@ def on_one_gpu(tree, gpus=None):
 
 
 def weights(format, *shape):
-    return jax.eval_shape(lambda w: jaxmma.quantize(w, format, -2), bfloat16(*shape))
+    return abstract(shape, format, -2)
 
 
 def step(recipe, out_sharding=None):

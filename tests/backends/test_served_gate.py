@@ -11,6 +11,7 @@ import pytest
 import families
 import jaxmma
 import machine
+from abstract import abstract
 from jaxmma._src.backends.debug import pin_kernel
 
 KERNELS = {"fp8_128x128": "sm90_fp8", "mxfp4": "sm90_mx_fold"}
@@ -21,12 +22,8 @@ def mlp(x, weights):
 
 
 def abstract_mlp(format, tokens, hidden=8192):
-    def stored(*shape):
-        w = jax.ShapeDtypeStruct(shape, jnp.bfloat16)
-        return jax.eval_shape(lambda w: jaxmma.quantize(w, format, axis=0), w)
-
-    weights = stored(2048, hidden), stored(2048, hidden), stored(hidden, 2048)
-    return jax.ShapeDtypeStruct((2, tokens // 2, 2048), jnp.bfloat16), weights
+    shapes = (2048, hidden), (2048, hidden), (hidden, 2048)
+    return abstract((2, tokens // 2, 2048)), tuple(abstract(shape, format) for shape in shapes)
 
 
 @pytest.mark.gpu

@@ -10,6 +10,7 @@ import families
 import jaxmma
 import machine
 import oracle
+from abstract import abstract
 from jaxmma._src.backends import debug, planner
 from problems import LOOSE, Problem, Side, assert_close, assert_none, case_id, side, violation
 
@@ -119,11 +120,6 @@ def test_stacked_weights_under_scan():
     assert_close(out, problem.reference, LOOSE)
 
 
-def abstract(kind, shape, axis):
-    x = jax.ShapeDtypeStruct(shape, "bfloat16")
-    return x if kind == "bfloat16" else jax.eval_shape(lambda x: jaxmma.quantize(x, kind, axis), x)
-
-
 @pytest.mark.parametrize(
     ("gpu", "activations", "tokens", "expected"),
     [
@@ -141,8 +137,8 @@ def abstract(kind, shape, axis):
 )
 def test_the_planner_chooses_by_shape_and_device(pretend_gpu, gpu, activations, tokens, expected):
     pretend_gpu(gpu, ("80", "90a", "120"))
-    x, w = abstract(activations, (tokens, 2880), 1), abstract("mxfp4", (2880, 5760), 0)
-    for operands in ((x, w), (w.mT, abstract(activations, (2880, tokens), 0))):
+    x, w = abstract((tokens, 2880), activations, 1), abstract((2880, 5760), "mxfp4")
+    for operands in ((x, w), (w.mT, abstract((2880, tokens), activations))):
         program = machine.lower_for_cuda(jaxmma.scaled_dot, *operands)
         assert machine.products(program) == expected
         assert jaxmma.explain(*operands).kernel == expected[-1]
@@ -152,6 +148,6 @@ def test_the_planner_chooses_by_shape_and_device(pretend_gpu, gpu, activations, 
 @pytest.mark.parametrize("tokens", [4, 64])
 def test_few_rows_split_a_long_k(pretend_gpu, tokens):
     pretend_gpu()
-    x, w = abstract("bfloat16", (tokens, 32768), 1), abstract("mxfp4", (32768, 256), 0)
+    x, w = abstract((tokens, 32768)), abstract((32768, 256), "mxfp4")
     *_, splits = jaxmma.explain(x, w)._variant
     assert splits >= 4

@@ -10,6 +10,7 @@ import groups
 import jaxmma
 import layers
 import machine
+from abstract import abstract
 from groups import Problem, awkward_sizes
 from jaxmma import ragged_scaled_dot
 from jaxmma._src.backends import debug
@@ -205,11 +206,6 @@ def test_blocks_along_the_wrong_axis_warn_and_work():
     np.testing.assert_allclose(out, expected, atol=2e-4)
 
 
-def abstract(shape, format=None, axis=-1):
-    x = jax.ShapeDtypeStruct(shape, jnp.bfloat16)
-    return x if format is None else jax.eval_shape(lambda x: jaxmma.quantize(x, format, axis), x)
-
-
 @pytest.mark.parametrize(
     ("gpu", "formats", "count", "m", "kernel"),
     [
@@ -228,7 +224,7 @@ def abstract(shape, format=None, axis=-1):
 @pytest.mark.filterwarnings("error::jaxmma.SlowPathWarning")
 def test_one_grouped_kernel_runs_and_no_loop(pretend_gpu, gpu, formats, count, m, kernel):
     pretend_gpu(gpu)
-    operands = abstract((m, 4096), formats[0]), abstract((count, 4096, 4096), formats[1], 1)
+    operands = abstract((m, 4096), formats[0], 1), abstract((count, 4096, 4096), formats[1], 1)
     lowered = machine.lower_for_cuda(ragged_scaled_dot, *operands, np.ones(count, np.int32))
     order = "_mn_major" * (formats[1] is None)
     assert machine.handlers(lowered) == [f"{kernel}{order}_grouped"]

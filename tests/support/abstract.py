@@ -1,4 +1,4 @@
-"""A large product of abstract operands, to plan and lower without a GPU."""
+"""Abstract operands, and a large product of them, to plan and lower without a GPU."""
 
 import contextlib
 import functools
@@ -14,17 +14,18 @@ from problems import PLAIN
 M, N, K = 6144, 3072, 8192
 
 
+def abstract(shape, kind=None, axis=0):
+    """A plain array, bfloat16 by default, or one in a format with its blocks along `axis`."""
+    x = jax.ShapeDtypeStruct(shape, jnp.dtype(kind if kind in PLAIN else "bfloat16"))
+    if kind is None or kind in PLAIN:
+        return x
+    return jax.eval_shape(functools.partial(jaxmma.quantize, format=kind, axis=axis), x)
+
+
 def operands(kinds):
     """Abstract [M, K] and [K, N] operands, blocked along K."""
-    return [
-        jax.ShapeDtypeStruct(shape, jnp.dtype(kind))
-        if kind in PLAIN
-        else jax.eval_shape(
-            functools.partial(jaxmma.quantize, format=kind, axis=axis),
-            jax.ShapeDtypeStruct(shape, jnp.bfloat16),
-        )
-        for kind, shape, axis in zip(kinds, ((M, K), (K, N)), (1, 0), strict=True)
-    ]
+    lhs, rhs = kinds
+    return [abstract((M, K), lhs, 1), abstract((K, N), rhs, 0)]
 
 
 def lowered(kinds, **options):
