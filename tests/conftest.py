@@ -129,3 +129,24 @@ def pretend_gpu(monkeypatch):
             stack.enter_context(jax.sharding.use_abstract_mesh(mesh))
 
         yield pretend
+
+
+@pytest.fixture
+def add_format(monkeypatch):
+    """A function that adds a format to jaxmma's Python table and to the oracle's, and names it."""
+    import oracle
+    from jaxmma._src.core import formats
+
+    rules = {"E8M0": formats.ScaleRule.MX, "FLOAT32": formats.ScaleRule.FP8}
+
+    def add(element, block, scale):
+        name = f"{element}_{block[0]}x{block[1]}_{scale}".lower()
+        public = formats.Element[element], block, formats.ScaleType[scale]
+        monkeypatch.setitem(formats._TRAITS, name, formats._Traits(*public, rules[scale], False))
+        monkeypatch.setitem(formats.FORMATS, name, formats.Format(name, *public))
+        spec = oracle.Spec(getattr(oracle, element), *block, scale.lower())
+        monkeypatch.setitem(oracle.FORMATS, name, spec)
+        monkeypatch.setitem(oracle.SPECS, name, spec)
+        return name
+
+    return add

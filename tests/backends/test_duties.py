@@ -11,7 +11,7 @@ import groups
 import machine
 import oracle
 from jaxmma._src.backends import planner
-from problems import PLAIN, Problem, side
+from problems import PLAIN, Problem, case_id, side
 
 KINDS = (*oracle.FORMATS, *PLAIN)
 MX = ("mxfp8", "mxfp8")
@@ -26,18 +26,39 @@ def test_every_kernel_has_a_duty():
     assert set(duties.DUTIES) == {planner.XLA, *planner.KERNELS}
 
 
+def check_duties(lhs, rhs):
+    for precision in (None, "highest"):
+        x = operand(lhs, (8, 256))
+        for problem in (
+            Problem(x, operand(rhs, (16, 256)), precision),
+            groups.Problem(x, operand(rhs, (2, 256, 16), -2), precision),
+        ):
+            request = problem.request()
+            expected = [name for name in planner.KERNELS if duties.must_serve(name, request)]
+            assert problem.kernels(planner.KERNELS) == expected, request
+
+
 @pytest.mark.parametrize("lhs", KINDS)
 def test_kernels_accept_their_duties_and_no_more(lhs):
     for rhs in oracle.FORMATS if lhs in PLAIN else KINDS:
-        for precision in (None, "highest"):
-            x = operand(lhs, (8, 256))
-            for problem in (
-                Problem(x, operand(rhs, (16, 256)), precision),
-                groups.Problem(x, operand(rhs, (2, 256, 16), -2), precision),
-            ):
-                request = problem.request()
-                expected = [name for name in planner.KERNELS if duties.must_serve(name, request)]
-                assert problem.kernels(planner.KERNELS) == expected, request
+        check_duties(lhs, rhs)
+
+
+@pytest.mark.parametrize(
+    ("element", "block", "scale"),
+    [
+        ("E4M3", (32, 32), "E8M0"),
+        ("E2M1", (32, 32), "E8M0"),
+        ("E4M3", (1, 16), "E8M0"),
+        ("E4M3", (1, 64), "FLOAT32"),
+    ],
+    ids=case_id,
+)
+def test_a_new_format_needs_no_new_duties(add_format, element, block, scale):
+    new = add_format(element, block, scale)
+    for other in (new, "mxfp4", "nvfp4", "fp8_1x128", "fp8_row", "bfloat16"):
+        check_duties(new, other)
+        check_duties(other, new)
 
 
 @pytest.mark.parametrize(

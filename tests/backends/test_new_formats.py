@@ -4,15 +4,13 @@ import jax
 import pytest
 
 import jaxmma
-from jaxmma._src.core import formats
-from jaxmma._src.core.formats import Element, ScaleRule, ScaleType
 from problems import case_id
 
-MX, FP8 = (ScaleType.E8M0, ScaleRule.MX), (ScaleType.FLOAT32, ScaleRule.FP8)
+MX, FP8 = "E8M0", "FLOAT32"
 
 
 @pytest.mark.parametrize(
-    ("gpu", "tokens", "block", "scaling", "kernel"),
+    ("gpu", "tokens", "block", "scale", "kernel"),
     [
         ("H100", 2048, (32, 32), MX, "sm90_bf16"),
         ("H100", 8, (32, 32), MX, "sm90_bf16"),
@@ -27,14 +25,9 @@ MX, FP8 = (ScaleType.E8M0, ScaleRule.MX), (ScaleType.FLOAT32, ScaleRule.FP8)
     ],
     ids=case_id,
 )
-def test_the_planner_goes_by_the_traits(
-    pretend_gpu, monkeypatch, gpu, tokens, block, scaling, kernel
-):
+def test_the_planner_goes_by_the_traits(pretend_gpu, add_format, gpu, tokens, block, scale, kernel):
     pretend_gpu(gpu, ("80", "89", "90a", "100", "120"))
-    row = formats._Traits(Element.E4M3, block, *scaling, has_tensor_scale=False)
-    format = jaxmma.Format("new", row.element, row.block, row.scale)
-    monkeypatch.setitem(formats._TRAITS, format.name, row)
-    monkeypatch.setitem(formats.FORMATS, format.name, format)
+    format = add_format("E4M3", block, scale)
 
     def quantized(rows):
         x = jax.ShapeDtypeStruct((rows, 4096), "bfloat16")

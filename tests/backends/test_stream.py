@@ -73,7 +73,7 @@ def test_every_token_count(hopper, first):
 @pytest.mark.gpu
 @pytest.mark.memcheck
 @pytest.mark.parametrize("weights", ["mxfp4", "mxfp6_e2m3"])
-@pytest.mark.parametrize("format", [f for f in oracle.FORMATS if "x16" not in f and "8x1" not in f])
+@pytest.mark.parametrize("format", [f for f, s in oracle.FORMATS.items() if s.rows in (1, None)])
 def test_the_pre_pass_rounds_as_the_quantizer_does(hopper, format, weights):
     """Both calls run the same tiling on the same codes and scales, and so give the same bits."""
     x = families.varied((2, 21, 4301)).astype("float32" if weights == "mxfp4" else "bfloat16")

@@ -9,11 +9,31 @@ from typing import NamedTuple
 import jaxmma
 import oracle
 
-MX = set(oracle.MX_FORMATS)
-NVFP4 = {"nvfp4", "nvfp4_16x16"}
-ROW_SCALED = {"fp8_row", "fp8_tensor"}
-FP8 = {"fp8_1x128", "fp8_128x128", *ROW_SCALED}
-EXACT_IN_BFLOAT16 = {"bfloat16", *MX, *NVFP4, *ROW_SCALED}
+
+class Formats:
+    """The oracle's formats that have these traits, so that a new one finds its own kernels."""
+
+    def __init__(self, **traits):
+        self.traits = traits
+
+    def __contains__(self, kind):
+        spec = oracle.FORMATS.get(kind)
+        return bool(spec) and all(getattr(spec, name) in own for name, own in self.traits.items())
+
+
+FAMILIES = [Formats(scale=[scale]) for scale in oracle.SCALE_DTYPES]  # The contract's.
+MX = Formats(scale=["e8m0"], length=[32])
+MX_ROWS = Formats(**MX.traits, rows=[1])
+MXFP4 = Formats(**MX.traits, element=[oracle.E2M1])
+NVFP4 = Formats(scale=["e4m3"], length=[16])
+FP8 = Formats(scale=["float32"], length=[128, None], element=[oracle.E4M3, oracle.E5M2])
+E4M3_FP8 = Formats(**FP8.traits | {"element": [oracle.E4M3]})
+ROW_SCALED = Formats(length=[None])
+EXACT_IN_BFLOAT16 = ({"bfloat16"}, Formats(scale=["e8m0", "e4m3"]), ROW_SCALED)
+
+
+def _among(kind, *families):
+    return any(kind in family for family in families)
 
 
 class Request(NamedTuple):
@@ -25,8 +45,8 @@ class Request(NamedTuple):
     grouped: bool
     shape: tuple[int, int, int, int]  # Batch, M, N and K.
 
-    def both(self, kinds):
-        return self.lhs in kinds and self.rhs in kinds
+    def both(self, *families):
+        return _among(self.lhs, *families) and _among(self.rhs, *families)
 
     def on_tensor_cores(self, *families):
         """Two operands of one family, at a precision that allows their own instruction."""
@@ -34,8 +54,8 @@ class Request(NamedTuple):
 
     def may_round(self, kind):
         """Whether the contract lets an operand pass through bfloat16."""
-        loose = not self.highest and not any(map(self.both, (MX, NVFP4, FP8)))
-        return kind in EXACT_IN_BFLOAT16 or loose
+        loose = not self.highest and not any(map(self.both, FAMILIES))
+        return loose or _among(kind, *EXACT_IN_BFLOAT16)
 
     @property
     def weights(self):
@@ -46,15 +66,16 @@ class Request(NamedTuple):
 
 
 def _decodes_weights(r):
-    return r.weights and r.shape[3] <= 2**20
+    return _among(r.weights, MX_ROWS, NVFP4, E4M3_FP8) and r.shape[3] <= 2**20
 
 
 def _streams(r):
-    return _decodes_weights(r) and not r.highest and (_in_bfloat16(r) or r.both(FP8))
+    return _decodes_weights(r) and not r.highest and (_in_bfloat16(r) or r.both(E4M3_FP8))
 
 
 def _folds(r):
-    return r.on_tensor_cores(MX) or (not r.highest and r.lhs in FP8 and r.rhs == "mxfp4")
+    w4a8 = r.lhs in FP8 and r.rhs in MXFP4 and r.rhs in MX_ROWS
+    return not r.highest and (w4a8 or r.both(MX_ROWS))
 
 
 def _in_bfloat16(r):
@@ -81,11 +102,11 @@ DUTIES = _FOR_ANY_OPERANDS | {
     "sm90_mx_fold": _folds,
     "sm90_bf16": _in_bfloat16,
     "sm100_block_scaled": lambda r: (
-        r.on_tensor_cores(NVFP4, MX | ROW_SCALED) and r.shape[0] <= 65535
+        not r.highest and (r.both(NVFP4) or r.both(MX, ROW_SCALED)) and r.shape[0] <= 65535
     ),
     "sm100_fp8": lambda r: r.on_tensor_cores(FP8) and r.shape[0] <= 65535,
     "sm100_bf16": lambda r: not r.highest and _in_bfloat16(r) and r.shape[0] <= 65535,
-    "sm120_fp4": lambda r: r.on_tensor_cores(NVFP4, {"mxfp4"}),
+    "sm120_fp4": lambda r: r.on_tensor_cores(NVFP4, MXFP4),
     "sm120_mx": lambda r: r.on_tensor_cores(MX),
     "sm120_fp8": lambda r: r.on_tensor_cores(FP8),
     "sm89_fp8": lambda r: r.on_tensor_cores(FP8),
