@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
-import html
 import math
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
+from jaxmma._src.core import tables
+
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+
+_FIGURES = ("SNR (dB)", "flushed", "saturated", "bytes", "bits")
+_WORST = "worst SNR"
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -87,29 +91,10 @@ class Report(Mapping[str, Measurement]):
         return len(self._rows)
 
     def __repr__(self) -> str:
-        cells = self._cells()
-        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-        sides = ["<" if side == "left" else ">" for side in _alignments(cells)]
-        lines = (
-            "  ".join(f"{c:{side}{w}}" for c, side, w in zip(row, sides, widths, strict=True))
-            for row in cells
-        )
-        return "\n".join([self._caption(), *(line.rstrip() for line in lines)])
+        return f"{self._caption()}\n{tables.as_text(self._cells(), (*_FIGURES, _WORST))}"
 
     def _repr_html_(self) -> str:
-        heading, *rows = cells = self._cells()
-
-        def line(row: list[str], tag: str) -> str:
-            items = (
-                f'<{tag} style="text-align: {side}">{html.escape(cell)}</{tag}>'
-                for cell, side in zip(row, _alignments(cells), strict=True)
-            )
-            return f"<tr>{''.join(items)}</tr>"
-
-        return (
-            f"<table><caption>{self._caption()}</caption><thead>{line(heading, 'th')}</thead>"
-            f"<tbody>{''.join(line(row, 'td') for row in rows)}</tbody></table>"
-        )
+        return tables.as_html(self._cells(), (*_FIGURES, _WORST), self._caption())
 
     def plot(self, ax: Axes | None = None) -> Axes:
         """Draws a bar of signal-to-noise for each format, and a dot for each array of a tree.
@@ -143,20 +128,16 @@ class Report(Mapping[str, Measurement]):
         return caption
 
     def _cells(self) -> list[list[str]]:
-        cells = [["format", "SNR (dB)", "flushed", "saturated", "bytes", "bits"]]
+        cells = [["format", *_FIGURES]]
         for name, row in self._rows.items():
             shares = _percent(row.flushed), _percent(row.saturated)
             cells.append([name, f"{row.snr_db:.1f}", *shares, f"{row.nbytes:,}", f"{row.bits:.2f}"])
         if len(self.tensors) > 1:
-            cells[0] += ["worst SNR", "in"]
+            cells[0] += [_WORST, "in"]
             for name, line in zip(self, cells[1:], strict=True):
                 ratio, path = min((t[name].snr_db, path) for path, t in self.tensors.items())
                 line += [f"{ratio:.1f}", path]
         return cells
-
-
-def _alignments(cells: list[list[str]]) -> list[str]:
-    return ["left" if heading in ("format", "in") else "right" for heading in cells[0]]
 
 
 def _percent(share: float) -> str:

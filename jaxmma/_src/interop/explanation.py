@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import html
 from typing import NamedTuple
 
+from jaxmma._src.core import tables
 from jaxmma._src.interop.tracing import Analysis, Leaf
 from jaxmma._src.interop.uses import Use
 
@@ -48,17 +48,10 @@ class Explanation:
         return Explanation(tuple(rows))
 
     def __repr__(self) -> str:
-        cells = [_HEADINGS, *self.rows]
-        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+        return tables.as_text([_HEADINGS, *self.rows])
 
     def _repr_html_(self) -> str:
-        def line(row: tuple[str, ...], tag: str) -> str:
-            cells = (f'<{tag} style="text-align: left">{html.escape(c)}</{tag}>' for c in row)
-            return f"<tr>{''.join(cells)}</tr>"
-
-        body = "".join(line(row, "td") for row in self.rows)
-        return f"<table><thead>{line(_HEADINGS, 'th')}</thead><tbody>{body}</tbody></table>"
+        return tables.as_html([_HEADINGS, *self.rows])
 
 
 def _row(use: Use, leaf: Leaf | None) -> Row:
