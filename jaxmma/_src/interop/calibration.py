@@ -239,14 +239,14 @@ def _outside_any_mesh() -> Any:
     return jax.set_mesh(None)
 
 
-def _is_on_a_mesh(x: Any) -> bool:
+def is_on_a_mesh(x: Any) -> bool:
     return isinstance(x, jax.Array) and not jax.typeof(x).sharding.mesh.empty
 
 
 def _off_mesh(arrays: tuple[Any, QuantizedArray]) -> tuple[Any, QuantizedArray]:
-    return jax.device_get(arrays) if any(map(_is_on_a_mesh, jax.tree.leaves(arrays))) else arrays
+    return jax.device_get(arrays) if any(map(is_on_a_mesh, jax.tree.leaves(arrays))) else arrays
 
 
 def _stacked_like(model: jax.Array, *pieces: jax.Array) -> jax.Array:
     stacked = jnp.stack(pieces).reshape(model.shape)
-    return jax.device_put(stacked, model.sharding) if _is_on_a_mesh(model) else stacked
+    return jax.device_put(stacked, model.sharding) if is_on_a_mesh(model) else stacked

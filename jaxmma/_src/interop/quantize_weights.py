@@ -18,7 +18,7 @@ from jaxmma._src.core.formats import Format, has_tensor_scale
 from jaxmma._src.core.progress import Progress
 from jaxmma._src.core.weight import QuantizedWeight, WeightLayout, assemble_weight
 from jaxmma._src.interop import tracing
-from jaxmma._src.interop.calibration import Sample, calibrate, checked_samples
+from jaxmma._src.interop.calibration import Sample, calibrate, checked_samples, is_on_a_mesh
 from jaxmma._src.interop.explanation import nothing_selected
 from jaxmma._src.interop.rewrite import Rewrite
 from jaxmma._src.interop.tracing import Skeleton
@@ -128,8 +128,7 @@ class Target:
         A leaf that is traced or on a mesh is one piece, so that its matrices stay where they are.
         """
         leaf = self.leaf
-        on_mesh = isinstance(leaf, jax.Array) and not jax.typeof(leaf).sharding.mesh.empty
-        if on_mesh or isinstance(leaf, jax.core.Tracer) or math.prod(self.stack) == 1:
+        if is_on_a_mesh(leaf) or isinstance(leaf, jax.core.Tracer) or math.prod(self.stack) == 1:
             yield (), leaf, self.layout
             return
         for index in np.ndindex(self.stack):

@@ -56,14 +56,14 @@ def scaled_dot(
         Quantize it along the axis that the product contracts.
       rhs: Likewise. Any pair of formats works.
       dimension_numbers: As for `lax.dot_general`. None contracts like `jnp.matmul`.
-      precision: lax.PrecisionLikething above the default selects the contract's "highest" row.
+      precision: Anything above the default selects the contract's "highest" row.
       preferred_element_type: The result's dtype. By default, the promotion of the plain operands
         of 16 bits or more, or bfloat16 if there is none.
       lhs_scale: As for `lax.scaled_dot`: the shape of `lhs`, with one entry for each block along
         the contracted axes.
       rhs_scale: Likewise.
-      recipe: A `Recipe` or a preset's name: "mxfp8", "mxfp6", "fp8", "nvfp4" or "mxfp4". It
-        quantizes the plain operands, here and in the straight-through gradient products.
+      recipe: A `Recipe`, or a preset's name such as "mxfp8", "fp8" or "nvfp4". It quantizes the
+        plain operands, here and in the straight-through gradient products.
       key: A PRNG key for a recipe that rounds gradients stochastically. Without one, the seed
         comes from a sample of the data.
       out_sharding: The result's sharding, as for `lax.dot_general`. Along Auto mesh axes, it is
@@ -84,8 +84,7 @@ def scaled_dot(
     _require_a_kernel(left, right, call, implementation)
     if left.scale_type is None and right.scale_type is None and call.recipe is None:
         return _plain_dot(left.value, right.value, call, precision)
-    if implementation != planner.XLA and (reason := misplaced_blocks(left, right, call)):
-        planner.warn_slow_path(reason, stacklevel=2)
+    ragged.warn_of_misplaced_blocks(left, right, call)
     if out_sharding is not None and explicit.mesh_of((left, right)).empty:
         # Only the result is on the mesh, and the operands may be on one device.
         whole = _scaled_dot(left, right, dataclasses.replace(call, out_sharding=None), key)

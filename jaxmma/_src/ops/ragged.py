@@ -138,20 +138,18 @@ def _checked_sizes(
             f"group_sizes has shape {sizes.shape}; expected {rhs[:1]}, one for each matrix of rhs, "
             "or more with group_offset"
         )
-    if sizes.size and not jnp.issubdtype(sizes.dtype, jnp.integer):
+    if not sizes.size:  # An empty list reads as floats.
+        return sizes if isinstance(sizes, jax.ShapeDtypeStruct) else sizes.astype(np.int32)
+    if not jnp.issubdtype(sizes.dtype, jnp.integer):
         raise TypeError(f"group_sizes has dtype {sizes.dtype}; expected integers")
     if sizes.dtype == np.int32 or isinstance(sizes, jax.ShapeDtypeStruct):
         return sizes
-    return _clipped_on_device(sizes) if isinstance(sizes, jax.Array) else _clipped(sizes)
+    if isinstance(sizes, jax.Array):
+        return _to_int32_on_device(sizes)
+    return to_int32(sizes)
 
 
-def _clipped(sizes: Any) -> Any:
-    if sizes.size and np.iinfo(sizes.dtype).max > checks.MAX_DIMENSION:
-        sizes = sizes.clip(0, sizes.dtype.type(checks.MAX_DIMENSION))
-    return sizes.astype(jnp.int32)
-
-
-_clipped_on_device = jax.jit(_clipped, inline=True)  # Or its limits would be copied on each call.
+_to_int32_on_device = jax.jit(to_int32, inline=True)  # Or its limits would be copied on each call.
 
 
 # An empty product uses no argument, but must still run on their devices.
