@@ -10,6 +10,7 @@ from jax import P, lax
 
 import gpu_compiler
 import jaxmma
+from abstract import bfloat16
 from benchmarks import sharded_llama
 from benchmarks.collectives import collectives
 from gpu_compiler import Compiled, placed
@@ -25,10 +26,6 @@ MIB = 2**20
 @pytest.fixture(autouse=True)
 def compiler():
     gpu_compiler.require()
-
-
-def bfloat16(*shape):
-    return jax.ShapeDtypeStruct(shape, jnp.bfloat16)
 
 
 def result_shapes(program, handler):

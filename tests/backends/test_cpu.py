@@ -17,14 +17,13 @@ import jaxmma
 import oracle
 from jaxmma._src.backends import debug
 from jaxmma._src.backends.cpu import library
-from machine import handlers
+from machine import handlers, lower_for
 from problems import HIGHEST, Problem, assert_none, case_id, violation
 
 FEW, MANY = "cpu_weight_only", "cpu_dequant_gemm"
 
 
-def lowered(function, *args):
-    return jax.jit(lambda *args: function(*args)).trace(*args).lower(lowering_platforms=("cpu",))
+lowered = functools.partial(lower_for, "cpu")
 
 
 def round_trip(x, implementation=None):

@@ -9,7 +9,7 @@ from jax import P
 
 import gpu_compiler
 import jaxmma
-from abstract import K, M, N, abstract, operands
+from abstract import K, M, N, abstract, bfloat16, operands
 from benchmarks.collectives import collectives
 from gpu_compiler import Compiled, placed
 from jaxmma._src.backends import debug
@@ -25,10 +25,6 @@ MX = ("mxfp8", "mxfp8")
 @pytest.fixture(autouse=True)
 def compiler():
     gpu_compiler.require()
-
-
-def bfloat16(*shape):
-    return jax.ShapeDtypeStruct(shape, jnp.bfloat16)
 
 
 def on_one_gpu(tree, gpus=None):

@@ -16,13 +16,13 @@ from jaxmma._src.backends.cuda import sm90, tiles
 from jaxmma._src.core.groups import Groups
 from jaxmma._src.core.operand import Operand
 from jaxmma._src.core.product import LONGEST_UNPROMOTED_K, Product, Tolerance
+from machine import memcheck
 from mixtures import Layer, assert_same, jit, routings, with_gradients
 from problems import HIGHEST, assert_none, violation
 
 MN_MAJOR, K_MAJOR = "sm90_bf16_mn_major_grouped", "sm90_bf16_grouped"
 TILES = [tiles.Tile(width, cluster) for width in (128, 256) for cluster in (1, 2)]
 SUMS = 5 * HIGHEST  # The products are exact, and the tensor cores truncate their sums.
-checked = functools.partial(pytest.param, marks=pytest.mark.memcheck)
 
 
 @pytest.fixture
@@ -46,13 +46,12 @@ def gemm(tile, lhs, rhs, sizes, rows):
 
 
 def compiled(tile, lhs, rhs, sizes):
-    lowered = jax.jit(functools.partial(gemm, tile, rows=len(lhs))).lower(lhs, rhs, sizes)
-    assert machine.handlers(lowered) == [MN_MAJOR]
-    return lowered.compile()
+    multiply = functools.partial(gemm, tile, rows=len(lhs))
+    return machine.compiled([MN_MAJOR], multiply, lhs, rhs, sizes)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("k", "n"), [(200, 328), checked(67, 13), (LONGEST_UNPROMOTED_K + 72, 8)])
+@pytest.mark.parametrize(("k", "n"), [(200, 328), memcheck(67, 13), (LONGEST_UNPROMOTED_K + 72, 8)])
 def test_experts(hopper, k, n):
     x, w, named = drawn(421, k), drawn(5, k, n), groups.awkward_sizes(5, 421)
     exact, violations = np.float64(x) @ np.float64(w), {}
@@ -70,7 +69,7 @@ def test_experts(hopper, k, n):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("rows", "m", "n"), [(421, 328, 200), checked(301, 13, 67), (40_000, 8, 16)]
+    ("rows", "m", "n"), [(421, 328, 200), memcheck(301, 13, 67), (40_000, 8, 16)]
 )
 def test_the_weight_gradient(hopper, rows, m, n):
     x, dy, named = drawn(rows, m), drawn(rows, n), groups.awkward_sizes(5, rows)

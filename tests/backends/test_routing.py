@@ -21,9 +21,8 @@ from jaxmma._src.core.routing import Routing
 from jaxmma._src.mesh.layout import UNKNOWN
 from jaxmma._src.primitives.gather import Copies
 from jaxmma._src.primitives.quantize_hidden import bind_quantize_hidden
+from machine import compiled, memcheck
 from mixtures import Layer, assert_same, routings, with_gradients
-
-checked = functools.partial(pytest.param, marks=pytest.mark.memcheck)
 
 
 @pytest.fixture
@@ -47,16 +46,10 @@ def assert_same_bits(got, expected, label):
         )
 
 
-def compiled(handlers, function, *args):
-    lowered = jax.jit(function).lower(*args)
-    assert machine.handlers(lowered) == handlers
-    return lowered.compile()
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("tokens", "experts", "top_k"),
-    [(1, 3, 1), checked(683, 5, 3), checked(4099, 1024, 4), (30_011, 129, 7)],
+    [(1, 3, 1), memcheck(683, 5, 3), memcheck(4099, 1024, 4), (30_011, 129, 7)],
 )
 def test_sorting(native, tokens, experts, top_k):
     sort = jax.jit(functools.partial(kernels.sort_choices, experts=experts))
@@ -68,9 +61,9 @@ def test_sorting(native, tokens, experts, top_k):
 @pytest.mark.parametrize(
     ("tokens", "columns", "dtype", "weighted"),
     [
-        checked(1, 16, "uint8", False),
+        memcheck(1, 16, "uint8", False),
         (131, 132, "float32", False),
-        checked(131, 328, "bfloat16", True),
+        memcheck(131, 328, "bfloat16", True),
         (2**14 + 3, 648, "bfloat16", True),
     ],
 )
@@ -98,9 +91,9 @@ def along(rows=None, columns=None, sharing=Sharing.NONE):
 @pytest.mark.parametrize(
     ("specs", "tokens", "columns", "weighted"),
     [
-        checked(along("fp8_1x128", "fp8_1x128"), 131, 328, True),
+        memcheck(along("fp8_1x128", "fp8_1x128"), 131, 328, True),
         (along(columns="fp8_128x128"), 2**14 + 3, 648, False),
-        checked(along("mxfp8", "mxfp8", Sharing.RUNS), 131, 72, True),
+        memcheck(along("mxfp8", "mxfp8", Sharing.RUNS), 131, 72, True),
         (along(columns="mxfp8", sharing=Sharing.TILES), 300, 256, False),
     ],
 )

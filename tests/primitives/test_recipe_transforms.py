@@ -14,6 +14,7 @@ import jaxmma
 import layers
 import machine
 import stand_ins
+from abstract import bfloat16
 from jaxmma import Recipe, scaled_dot
 from jaxmma.diagnostics import count_rescues
 from layers import check, pulled_back
@@ -21,10 +22,6 @@ from problems import assert_close
 
 MXFP8 = Recipe.named("mxfp8")
 layer = functools.partial(scaled_dot, recipe=MXFP8)
-
-
-def bfloat16(*shape):
-    return jax.ShapeDtypeStruct(shape, jnp.bfloat16)
 
 
 def test_mapped_tokens_join_one_layer():

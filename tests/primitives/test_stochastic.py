@@ -7,6 +7,7 @@ import pytest
 import families
 import jaxmma
 import oracle
+from machine import memcheck
 from problems import case_id
 
 DRAWS = 4096
@@ -74,7 +75,7 @@ def test_vmap_over_typed_keys(implementation):
     ("format", "axis"),
     [
         *((format, -1 - i % 2) for i, format in enumerate(oracle.FORMATS)),
-        pytest.param("nvfp4", -1, marks=pytest.mark.memcheck),
+        memcheck("nvfp4", -1),
         ("mxfp8", -2),
     ],
     ids=case_id,

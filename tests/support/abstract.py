@@ -22,6 +22,10 @@ def abstract(shape, kind=None, axis=0):
     return jax.eval_shape(functools.partial(jaxmma.quantize, format=kind, axis=axis), x)
 
 
+def bfloat16(*shape):
+    return abstract(shape)
+
+
 def operands(kinds):
     """Abstract [M, K] and [K, N] operands, blocked along K."""
     lhs, rhs = kinds

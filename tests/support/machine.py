@@ -59,9 +59,21 @@ def require_kernel(name):
         pytest.skip(reason or f"JAXMMA_TEST_KERNELS leaves out {name}")
 
 
+def memcheck(*values):
+    """A case of a parametrized test that also runs under compute-sanitizer."""
+    return pytest.param(*values, marks=pytest.mark.memcheck)
+
+
 def handlers(lowered):
     """The jaxmma handlers that a lowered program calls, without their prefix."""
     return re.findall(r"custom_call @jaxmma_(\w+)", lowered.as_text())
+
+
+def compiled(expected, function, *args):
+    """A program that calls exactly these handlers."""
+    lowered = jax.jit(function).lower(*args)
+    assert handlers(lowered) == expected
+    return lowered.compile()
 
 
 def products(lowered):
@@ -72,7 +84,10 @@ def products(lowered):
     return called
 
 
-def lower_for_cuda(function, *args):
+def lower_for(platform, function, *args):
     """Lowers afresh, since JAX's caches do not know which kernels are built."""
     traced = jax.jit(lambda *args: function(*args)).trace(*args)
-    return traced.lower(lowering_platforms=("cuda",))
+    return traced.lower(lowering_platforms=(platform,))
+
+
+lower_for_cuda = functools.partial(lower_for, "cuda")
