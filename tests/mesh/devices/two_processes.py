@@ -16,7 +16,6 @@ import families
 import jaxmma
 import split_models
 from layers import pulled_back
-from problems import assert_close
 
 
 def join(process, port, devices):
@@ -48,23 +47,21 @@ def run(step, mesh, specs, arrays):
 
 
 def train(model, kind):
-    step, mesh = jax.jit(split_models.step(kind)), mesh_of(kind)
-    on_mesh = functools.partial(run, step, mesh, split_models.arguments(model)[1])
-    split_models.assert_matches_one_device(model, mesh, on_mesh)
+    step, specs = jax.jit(split_models.step(model, kind)), split_models.specs_of(model)
+    for arrays, expected in split_models.draws(model):
+        split_models.assert_shards_match(run(step, mesh_of(kind), specs, arrays), expected)
 
 
 def multiply():
     recipe = jaxmma.Recipe("mxfp8", "nvfp4_16x16", "mxfp8")  # Its tensor scale spans processes.
     step = functools.partial(pulled_back, functools.partial(jaxmma.scaled_dot, recipe=recipe))
     arrays = [families.gaussian((64, 64), seed) for seed in range(3)]
-    expected = [np.float64(x) for x in jax.jit(step)(*arrays)]
+    expected = jax.jit(step)(*arrays)
 
     specs = [P("data"), P("data", "model"), P("data", "model")]
     for kind in ("Explicit", "Auto"):
         results = run(jax.jit(step), mesh_of(kind), specs, arrays)
-        for result, whole in zip(results, expected, strict=True):
-            for shard in result.addressable_shards:
-                assert_close(shard.data, whole[shard.index], 1e-5)
+        split_models.assert_shards_match(results, expected, 1e-5)
 
 
 if __name__ == "__main__":
