@@ -20,6 +20,7 @@ SAMPLE = [
     "check_layouts.py::test_stored_weights[mxfp4-fsdp-Auto]",
     "check_conversions.py::test_whole_blocks[fp8_tensor--2-Auto]",
     "check_conversions.py::test_shards_have_their_own_noise_and_replicas_agree[spec0-8-Explicit]",
+    "check_joint_gather.py",
     "check_manual.py::test_stages_of_a_pipeline_on_a_2d_mesh[msd-True-Auto]",
     "check_manual.py::test_stages_of_a_pipeline_on_a_2d_mesh[mds-True-Explicit]",
     "check_manual.py::test_cutting_a_partial_block_is_an_error[mxfp4-shape0-spec0-jit-True]",

@@ -16,6 +16,7 @@ import families
 import machine
 from benchmarks.collectives import collectives
 from jaxmma._src.backends.cpu import products
+from jaxmma._src.mesh import joint_gather
 from problems import assert_close
 
 jax.config.update("jax_platforms", "cpu")
@@ -23,6 +24,9 @@ jax.config.update("jax_num_cpu_devices", 8)
 
 # The checks read shapes from the kernels' calls, and only the decoding one shows each operand's.
 products._MOST_TOKENS = dict.fromkeys(products._MOST_TOKENS, 32)
+
+# These small arrays are gathered as a model's large ones are.
+joint_gather._LEAST_BYTES = 0
 
 # Devices differ from one device only in the order of their float32 sums.
 SAME = 1e-5

@@ -7,7 +7,7 @@ so this recovers mesh axes from those arrays, and names each by its stride.
 import hashlib
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,8 +18,9 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jax.interpreters import mlir
 
 from jaxmma._src.mesh import callbacks, internals
+from jaxmma._src.mesh.joint_gather import ArraySplits, JointGathers
 from jaxmma._src.mesh.layout import Layout, MeshAxis, Split, names, shards
-from jaxmma._src.mesh.partition import Factors, Partition, Splits
+from jaxmma._src.mesh.partition import Factors, Partition
 
 
 def applies(ctx: mlir.LoweringRuleContext) -> bool:
@@ -65,22 +66,22 @@ def lower(
     def zeros(types: Sequence[Any]) -> tuple[jax.Array, ...]:
         return tuple(jnp.zeros(x.shape, x.dtype) for x in types)
 
-    def share(wishes: Sequence[Layout]) -> tuple[Splits, Splits, Callable[..., Any]]:
-        before, after = partition.choose(partition.wishes(wishes))
+    def place(_: Any, arg_types: Any, result_types: Any) -> Any:
+        types = (*arg_types, *result_types[anchors:])
+        grid = _Grid(devices, [types[index] for index in partition.leaders])
+        before, after = partition.choose(partition.wishes(grid.layouts))
+        needed = [tuple(before[factor] for factor in own) for own in partition.args]
+        have = list(map(grid.splits_of, arg_types))
+        gathers = JointGathers(partition, arg_types, have, needed)
 
         def run(*args: jax.Array) -> Any:
             no_axes = jax.sharding.AbstractMesh((), (), abstract_device=device)
             with jax.sharding.use_abstract_mesh(no_axes):
-                return *zeros(results[:anchors]), *partition.run(before, after, *args)
+                shares = partition.run(before, after, *gathers.run(args))
+                return *zeros(results[:anchors]), *shares
 
-        return before, after, run
-
-    def place(_: Any, arg_types: Any, result_types: Any) -> Any:
-        types = (*arg_types, *result_types[anchors:])
-        grid = _Grid(devices, [types[index] for index in partition.leaders])
-        before, after, run = share(grid.layouts)
-        outputs = tuple(grid.sharding(own, after) for own in factors)
-        return grid.mesh, run, outputs, tuple(grid.sharding(own, before) for own in partition.args)
+        outputs = tuple(grid.sharding([after[factor] for factor in own]) for own in factors)
+        return grid.mesh, run, outputs, tuple(map(grid.sharding, gathers.asked))
 
     # On several devices, JAX traces this function only for the types of its results.
     function: Any = partitioning.custom_partitioning(lambda *_: zeros(results))
@@ -92,7 +93,7 @@ def lower(
 
     def call(*args: jax.Array) -> Any:
         # The persistent cache's key has this, and nothing of what the callback will emit.
-        with set_xla_metadata(jaxmma_call=digest):
+        with set_xla_metadata(**{callbacks.DIGEST: digest}):
             return function(*args)[anchors:]
 
     lowered = mlir.lower_fun(call)(internals.with_devices(ctx, _free_count(devices)), *values)
@@ -158,16 +159,15 @@ class _Grid:
     def __init__(
         self, devices: Sequence[internals.DeviceAxis], arrays: Sequence[jax.ShapeDtypeStruct]
     ) -> None:
-        tilings = [_tiling(x) for x in arrays]
         bounds = [_free_count(devices[i:]) for i in range(len(devices) + 1)]
         self._count, cuts = bounds[0], set(bounds)
-        for run in itertools.chain(*itertools.chain(*tilings)):
+        for run in (run for x in arrays for runs in _tiling(x) for run in runs):
             for cut in (run.stride, run.stride * run.size):
                 if cut < self._count and all(max(cut, c) % min(cut, c) == 0 for c in cuts):
                     cuts.add(cut)
         steps = itertools.pairwise(sorted(cuts, reverse=True))
         self._strides = {MeshAxis(f"stride{low}", high // low): low for high, low in steps}
-        self.layouts = [Layout((), tuple(map(self._split, tiling))) for tiling in tilings]
+        self.layouts = [Layout((), self.splits_of(x)) for x in arrays]
 
         axes: list[MeshAxis] = []
         for i, (size, manual) in enumerate(devices):
@@ -184,8 +184,11 @@ class _Grid:
         )
         return tuple(dict.fromkeys(found))
 
-    def sharding(self, factors: Factors, splits: Splits) -> jax.sharding.Sharding:
-        axes, groups = list(self._strides), [splits[factor] for factor in factors]
+    def splits_of(self, x: jax.ShapeDtypeStruct) -> ArraySplits:
+        return tuple(map(self._split, _tiling(x)))
+
+    def sharding(self, splits: Sequence[Split]) -> jax.sharding.Sharding:
+        axes, groups = list(self._strides), list(splits)
         groups.append(tuple(axis for axis in axes if axis not in sum(groups, ())))
         return internals.tiled_sharding(
             [shards(group) for group in groups],

@@ -11,12 +11,13 @@ import weakref
 from typing import Any
 
 import jax
-from jax.extend.mlir import ir
+from jax.extend.mlir import ir, passmanager
 from jax.interpreters import mlir
 
 from jaxmma._src.mesh import internals
 
 _JAX_TARGET, _TARGET = "CustomSPMDPartitioning", "PartitionedByJaxmma"
+_METADATA, DIGEST = "mhlo.frontend_attributes", "jaxmma_call"
 
 
 @dataclasses.dataclass
@@ -36,10 +37,19 @@ def _partition(
 ) -> Any:
     call, question = _CALLS[name], (*arg_shapes, *arg_shardings, result_sharding)
     if question not in call.answers:
-        call.answers[question] = internals.ask_jax_to_partition(
+        module, *layouts = internals.ask_jax_to_partition(
             arg_shapes, arg_shardings, result_shape, result_sharding, call.key
         )
+        call.answers[question] = _slimmed(module), *layouts
     return call.answers[question]
+
+
+def _slimmed(bytecode: bytes) -> bytes:
+    """XLA converts a module again for each call, and gives its operations the call's location."""
+    with mlir.make_ir_context():
+        module = ir.Module.parse(bytecode)
+        passmanager.PassManager.parse("builtin.module(strip-debuginfo,cse)").run(module.operation)
+        return mlir.module_to_bytecode(module)
 
 
 @functools.cache
@@ -60,8 +70,11 @@ def keep_answers(ctx: mlir.LoweringRuleContext, result: Any, digest: str) -> Non
     _register()
     key = attributes["backend_config"].value
     is_stable = getattr(jax.config, "jax_remove_custom_partitioning_ptr_from_cache_key", False)
-    name = digest if is_stable else key
+    name = digest if is_stable else f"{digest} {key}"
     call = _Call(key.encode(), internals.partitioning_callbacks(key.encode()))
     ctx.module_context.add_keepalive(_CALLS.setdefault(name.encode(), call))
     attributes["call_target_name"] = ir.StringAttr.get(_TARGET)
     attributes["backend_config"] = ir.StringAttr.get(name)
+    # The name now has the digest. XLA would copy the metadata to each operation of an answer.
+    metadata = {each.name: each.attr for each in attributes[_METADATA] if each.name != DIGEST}
+    attributes[_METADATA] = ir.DictAttr.get(metadata)

@@ -30,6 +30,7 @@ class Partition:
       leaders: The arrays whose layouts decide the splits, as indices into `args + results`.
         A primitive's `layouts` parameter describes the first of them.
       run: Computes a device's results from `choose`'s splits and its shards of the arguments.
+      exclusive: The indices of arguments that no other call is meant to read.
     """
 
     args: Sequence[Factors]
@@ -37,6 +38,7 @@ class Partition:
     sizes: Mapping[Factor, Sequence[int]]
     leaders: Sequence[int]
     run: Callable[..., Sequence[jax.Array]]
+    exclusive: Sequence[int] = dataclasses.field(default=(), kw_only=True)
 
     def choose(self, wishes: Sequence[Splits]) -> tuple[Splits, Splits]:
         """The splits of the arguments and the results, given those that the leaders have."""

@@ -39,6 +39,7 @@ class _Params(TypedDict):
     implementation: str | Pin | None
     layouts: Layouts
     transposed_side: Side | None
+    exclusive_side: Side | None
 
 
 def bind_dots(
@@ -46,11 +47,13 @@ def bind_dots(
     implementation: str | Pin | None,
     layouts: Layouts = UNPLACED,
     transposed_side: Side | None = None,
+    exclusive_side: Side | None = None,
 ) -> list[jax.Array]:
     """The product's results. `layouts` are those of each lhs, each rhs and each result.
 
     A `transposed_side` is [batch, K, rows], as is its layout. Transposing a quantized operand
-    dequantizes it, so that waits until a device has gathered its share.
+    dequantizes it, so that waits until a device has gathered its share. An `exclusive_side` was
+    quantized for this product alone.
     """
     if transposed_side is not None and product.operands[transposed_side].is_plain:
         product, layouts = _with_k_last(product, implementation, layouts, transposed_side)
@@ -62,6 +65,7 @@ def bind_dots(
         implementation=implementation,
         layouts=layouts,
         transposed_side=transposed_side,
+        exclusive_side=exclusive_side,
     )
     return results
 
@@ -71,9 +75,10 @@ def bind_dot(
     implementation: str | Pin | None,
     layouts: Layouts = UNPLACED,
     transposed_side: Side | None = None,
+    exclusive_side: Side | None = None,
 ) -> jax.Array:
     """As `bind_dots`, for a product with one result."""
-    (out,) = bind_dots(product, implementation, layouts, transposed_side)
+    (out,) = bind_dots(product, implementation, layouts, transposed_side, exclusive_side)
     return out
 
 
@@ -195,7 +200,9 @@ def _partition(on_device: rules.OnDevice, *leaves: Aval, **params: Unpack[_Param
 
     product: Product = params["tree"].unflatten(leaves)
     unreduced = params["layouts"][2].unreduced
-    return product_sharding.partition(product, run_share, params["transposed_side"], unreduced)
+    return product_sharding.partition(
+        product, run_share, params["transposed_side"], unreduced, params["exclusive_side"]
+    )
 
 
 def _batch(

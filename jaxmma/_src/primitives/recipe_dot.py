@@ -198,7 +198,8 @@ def _lower(target: Target, *leaves: jax.Array, tree: Tree, layouts: Layouts) -> 
 
 def _expand(*leaves: jax.Array, tree: Tree, layouts: Layouts) -> list[jax.Array]:
     product: RecipeProduct = tree.unflatten(leaves)
-    return dot.bind_dots(forward(product)[0], product.implementation, layouts)
+    exclusive = Side.RHS if product.params.constant is None else None
+    return dot.bind_dots(forward(product)[0], product.implementation, layouts, None, exclusive)
 
 
 def _in_steps(*leaves: jax.Array, tree: Tree) -> list[jax.Array]:
@@ -296,7 +297,7 @@ def linearize(
     wanted = [[side for side in Side if (dlhs, own)[side] is not None] for own in drhs]
     if params.constant is None:
         quantized, residuals = forward(product, wanted)
-        results = dot.bind_dots(quantized, product.implementation, params.layouts)
+        results = dot.bind_dots(quantized, product.implementation, params.layouts, None, Side.RHS)
     else:  # The stored operand is the residual, so a kernel may still quantize the other.
         is_gate = isinstance(product.source, ServedGate)  # A derivative computes it in steps.
         results = bind_recipe_dots(

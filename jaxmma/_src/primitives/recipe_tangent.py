@@ -144,14 +144,16 @@ def _gradient(
         groups = groups.along(k_grouped=side is Side.RHS, unpadded=params.keeps_rows)
         if groups.unpadded:
             pairs = [(dy, columns(other)) for dy, other in pairs]
-    transposed_side = None
+    other_side = Side.LHS if params.transposed[side] else Side.RHS
+    transposed_side = exclusive_side = None
     if params.constant is None:
         other_layout = other_layout.mT
+        exclusive_side = other_side if side is Side.LHS else None  # Wgrads share their lhs.
     elif groups is not None and groups.k_grouped:
         pairs = [(dy, padded_columns(other, groups)) for dy, other in pairs]
         other_layout = other_layout.mT
     else:  # A stored operand still has the forward product's K last.
-        transposed_side = Side.LHS if params.transposed[side] else Side.RHS
+        transposed_side = other_side
 
     # The order of the two gives the gradient its operand's axes.
     layouts = dy_layout, other_layout, layout
@@ -162,7 +164,7 @@ def _gradient(
     rest, sums_batch = tuple(pairs[1:]), params.joins_batch and side is Side.RHS
     product = Product(*pairs[0], tolerance, dtype, groups, terms=rest, sums_batch=sums_batch)
     implementation = params.or_xla(params.unpinned, groups, *formats)
-    return dot.bind_dot(product, implementation, layouts, transposed_side)
+    return dot.bind_dot(product, implementation, layouts, transposed_side, exclusive_side)
 
 
 def _unknown(changes: Mapping[Side, object]) -> list[Side]:

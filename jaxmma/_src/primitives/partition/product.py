@@ -107,10 +107,12 @@ def partition(
     run_share: RunShare,
     transposed_side: Side | None = None,
     unreduced: Split = (),
+    exclusive_side: Side | None = None,
 ) -> Partition:
     """For the leaves of a product. `run_share` computes a product on one device.
 
     A `transposed_side` is [batch, K, rows]. The results are left `unreduced` along those axes.
+    No other product reads the operands of an `exclusive_side`.
     """
     sizes: dict[Factor, list[int]] = collections.defaultdict(list)
 
@@ -149,7 +151,11 @@ def partition(
     scatters = not jax.tree.leaves(epilogue)
     nbytes = [math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(product)]
     nbytes += [math.prod(product.shape) * product.dtype.itemsize] * len(results)
-    return _ProductPartition(args, results, dict(sizes), leaders, run, scatters, unreduced, nbytes)
+    rows = None if exclusive_side is None else _ROWS[exclusive_side]
+    exclusive = [index for index, factors in enumerate(args) if rows and rows in factors]
+    return _ProductPartition(
+        args, results, dict(sizes), leaders, run, scatters, unreduced, nbytes, exclusive=exclusive
+    )
 
 
 def local(product: Product, layouts: Sequence[Layout]) -> Product:
