@@ -9,26 +9,30 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import epilogues
 import jaxmma
 import machine
 from jaxmma import Format
 from jaxmma._src.backends import native_quantize, planner
 from jaxmma._src.backends import target as targets
-from jaxmma._src.backends.cuda import library
+from jaxmma._src.backends.cuda import library, quantize_hidden
 from jaxmma._src.backends.kernel import Fusion, Kernel
 from jaxmma._src.backends.target import Target, default_target
 from jaxmma._src.backends.verify import first_use
-from jaxmma._src.backends.verify.conversion_cases import Dequantize, Quantize
+from jaxmma._src.backends.verify.conversion_cases import GATES, Dequantize, Quantize, QuantizeHidden
 from jaxmma._src.backends.verify.known_answer import Case
 from jaxmma._src.backends.xla.dot import xla_dot
 from jaxmma._src.backends.xla.epilogue import apply_epilogue
 from jaxmma._src.backends.xla.quantize import xla_dequantize, xla_quantize
 from jaxmma._src.backends.xla.tile_loop import loop_over_tiles
-from jaxmma._src.core.epilogue import Epilogue
+from jaxmma._src.core.epilogue import ACTIVATIONS, Epilogue
 from jaxmma._src.core.groups import Groups
 from jaxmma._src.core.hadamard import Hadamard
+from jaxmma._src.core.hidden import Hidden
 from jaxmma._src.core.product import QuantizeSpec
+from jaxmma._src.mesh.layout import UNKNOWN
 from jaxmma._src.primitives.both_axes import quantize_both_axes
+from jaxmma._src.primitives.quantize_hidden import bind_quantize_hidden
 from problems import Problem, assert_none, case_id
 
 SHAPE = (8, 16, 64)
@@ -364,8 +368,79 @@ def test_this_gpus_quantizer_of_both_axes_passes(format, hadamard, stochastic):
     assert_passes(Quantize(specs, jnp.dtype("bfloat16"), stochastic, both_axes=True))
 
 
+def along_both_axes(*formats):
+    named = zip(map(Format.named, formats), (-1, -2), strict=True)
+    return tuple(QuantizeSpec(format, axis) for format, axis in named)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backward", [False, True], ids=["forward", "backward"])
+@pytest.mark.parametrize(
+    ("activation", "formats"),
+    [
+        ("silu", MX),
+        ("gelu", ("fp8_1x128", "fp8_128x128")),
+        ("silu", ("mxfp4", "mxfp4")),
+        ("relu2", MX),
+    ],
+    ids=case_id,
+)
+def test_this_gpus_quantizer_of_hidden_layers_passes(activation, formats, backward):
+    assert_passes(QuantizeHidden(along_both_axes(*formats), activation, backward))
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_no_gate_of_the_check_is_near_a_tie(activation):
+    activate, gates, step = epilogues.ACTIVATIONS[activation], np.float64(GATES), 1e-6
+    slopes = (activate(gates + step) - activate(gates - step)) / (2 * step)
+    steps_of_bfloat16 = np.frexp([activate(gates), slopes])[0] * 2**8
+    assert np.abs(steps_of_bfloat16 % 1 - 0.5).min() > 0.1
+
+
 @pytest.fixture
-def faulty_handlers(monkeypatch):
+def lowering_for_untested_gpu(monkeypatch):
+    monkeypatch.setattr(library, "LIBRARY", library.Library(("100",)))
+    monkeypatch.setattr(targets, "_find", lambda *_: untested_gpu())
+
+
+def hidden_by_xla(hidden, groups, specs):
+    arrays = jax.lax.optimization_barrier(hidden.values())
+    return [leaf for spec in specs for x in arrays for leaf in xla_quantize(x, None, None, spec)]
+
+
+@pytest.mark.parametrize("backward", [False, True], ids=["forward", "backward"])
+def test_a_quantizer_of_hidden_layers_gives_way_where_it_is_wrong(
+    lowering_for_untested_gpu, monkeypatch, backward
+):
+    handler = quantize_hidden.quantize_hidden
+
+    def confuses_gelu(hidden, groups, specs):
+        """XLA stands in during the check, which has its own thread. It errs in one direction."""
+        if threading.current_thread() is caller:
+            return handler(hidden, groups, specs)
+        if hidden.activation == "gelu" and (hidden.cotangent is not None) == backward:
+            hidden = dataclasses.replace(hidden, activation="silu")
+        return hidden_by_xla(hidden, groups, specs)
+
+    def handlers(activation, backward):
+        def quantize(x):
+            hidden = Hidden(x, x, activation, x if backward else None)
+            return bind_quantize_hidden(hidden, along_both_axes(*MX), None, UNKNOWN, None)
+
+        x = jax.ShapeDtypeStruct((1, 64, 64), jnp.bfloat16)
+        return set(machine.handlers(machine.lower_for_cuda(quantize, x)))
+
+    caller = threading.current_thread()
+    monkeypatch.setattr(quantize_hidden, "quantize_hidden", confuses_gelu)
+    monkeypatch.setattr(Quantize, "results", lambda case, x, *_: ([x], [x]))  # That one passes.
+    with pytest.warns(RuntimeWarning, match="hidden layer with gelu .* differ") as caught:
+        assert handlers("gelu", backward) == {"quantize_both_axes"}
+        assert handlers("gelu", not backward) == handlers("silu", backward) == {"quantize_hidden"}
+    assert len(caught) == 1
+
+
+@pytest.fixture
+def faulty_handlers(lowering_for_untested_gpu, monkeypatch):
     """An untested GPU, each of whose conversions is XLA's with one wrong output."""
 
     def spoiled(x):
@@ -383,15 +458,13 @@ def faulty_handlers(monkeypatch):
     monkeypatch.setattr(
         native_quantize, "native_dequantize", lambda q, dtype: spoiled(xla_dequantize(q, dtype))
     )
-    monkeypatch.setattr(library, "LIBRARY", library.Library(("100",)))
-    monkeypatch.setattr(targets, "_find", lambda *_: untested_gpu())
 
 
 @pytest.mark.parametrize(
     ("operation", "kernels"), [("quantize", 1), ("dequantize", 1), ("both", 3)]
 )
 def test_a_wrong_conversion_gives_way_to_xla(faulty_handlers, operation, kernels):
-    specs = [QuantizeSpec(Format.named("mxfp4"), axis) for axis in (-1, -2)]
+    specs = along_both_axes("mxfp4", "mxfp4")
     x = jax.ShapeDtypeStruct((1, 64, 64), jnp.float32)
     q = jax.eval_shape(lambda x: jaxmma.quantize(x, "mxfp4"), x)
     convert = {

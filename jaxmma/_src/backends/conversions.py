@@ -14,9 +14,15 @@ from jaxmma._src.backends.cuda import availability
 from jaxmma._src.backends.native_quantize import native_dequantize, native_quantize
 from jaxmma._src.backends.target import Target
 from jaxmma._src.backends.verify import first_use
-from jaxmma._src.backends.verify.conversion_cases import Conversion, Dequantize, Quantize
+from jaxmma._src.backends.verify.conversion_cases import (
+    Conversion,
+    Dequantize,
+    Quantize,
+    QuantizeHidden,
+)
 from jaxmma._src.backends.xla.quantize import xla_dequantize, xla_quantize
 from jaxmma._src.core.array import QuantizedArray
+from jaxmma._src.core.hidden import Hidden
 from jaxmma._src.core.operand import Sharing
 from jaxmma._src.core.product import QuantizeSpec
 
@@ -63,9 +69,20 @@ def fuses_both_axes(
     implementation: str | None,
 ) -> bool:
     """Whether one kernel can quantize a tensor along both of its axes."""
-    plain = tuple(dataclasses.replace(spec, stacked=1, sharing=Sharing.NONE) for spec in specs)
-    case = Quantize(plain, x.dtype, stochastic, both_axes=True)
+    case = Quantize(_as_checked(specs), x.dtype, stochastic, both_axes=True)
     return target.platform == "cuda" and _is_native("quantize", case, target, implementation)
+
+
+def fuses_hidden(
+    target: Target, hidden: Hidden, specs: Sequence[QuantizeSpec], implementation: str | None
+) -> bool:
+    """Whether one kernel can compute a hidden layer, or its halves' gradients, and quantize it."""
+    case = QuantizeHidden(_as_checked(specs), hidden.activation, hidden.cotangent is not None)
+    return target.platform == "cuda" and _is_native("quantize", case, target, implementation)
+
+
+def _as_checked(specs: Sequence[QuantizeSpec]) -> tuple[QuantizeSpec, ...]:
+    return tuple(dataclasses.replace(spec, stacked=1, sharing=Sharing.NONE) for spec in specs)
 
 
 def run_quantize(

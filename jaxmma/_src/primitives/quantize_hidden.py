@@ -12,6 +12,7 @@ from jax.interpreters import ad, partial_eval
 
 from jaxmma._src.backends import conversions
 from jaxmma._src.backends.cuda import quantize_hidden as kernel
+from jaxmma._src.backends.cuda.quantize_copies import gathers, quantize_copies
 from jaxmma._src.backends.target import Target
 from jaxmma._src.core.formats import has_local_scales
 from jaxmma._src.core.groups import Groups
@@ -86,10 +87,10 @@ def _lower(target: Target, *args: jax.Array, **params: Unpack[_Params]) -> list[
     own_specs, implementation = conversions.for_target(target, specs), params["implementation"]
     if isinstance(hidden, Copies):
         copies = hidden.x, hidden.routing, hidden.weights
-        if groups is not None and hidden.native and kernel.gathers(target, *copies, specs):
-            return kernel.quantize_copies(*copies, groups, own_specs)
-    elif kernel.can_read(hidden) and conversions.fuses_both_axes(
-        target, hidden.gate, False, specs, implementation
+        if groups is not None and hidden.native and gathers(target, *copies, specs):
+            return quantize_copies(*copies, groups, own_specs)
+    elif kernel.can_read(hidden) and conversions.fuses_hidden(
+        target, hidden, specs, implementation
     ):
         return kernel.quantize_hidden(hidden, groups, own_specs)
     return _in_steps(*args, **params)

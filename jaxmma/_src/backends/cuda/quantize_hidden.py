@@ -1,4 +1,4 @@
-"""The quantizers that compute a hidden layer or its gradients, or gather rows, as they read."""
+"""The quantizer that computes a hidden layer or its gradients as it reads."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,20 +7,16 @@ import jax
 import jax.numpy as jnp
 
 from jaxmma._src.backends import ffi
-from jaxmma._src.backends.cuda import routing as routing_kernels
 from jaxmma._src.backends.cuda.layers import NO_BUFFER
 from jaxmma._src.backends.cuda.products import table_type
-from jaxmma._src.backends.target import Target
 from jaxmma._src.core import formats
 from jaxmma._src.core.array import swap_shape_if
 from jaxmma._src.core.groups import ALIGNMENT, Groups
 from jaxmma._src.core.hidden import Hidden
 from jaxmma._src.core.product import QuantizeSpec
-from jaxmma._src.core.routing import Routing
 
 _AXES = (-1, -2)
 _AXIS_RESULTS = 4  # Data, scales, and two buffers that only a tensor scale needs.
-_GATHERED_FORMATS = ("mxfp8", "fp8_1x128", "fp8_128x128")
 
 
 def can_read(hidden: Hidden) -> bool:
@@ -48,36 +44,12 @@ def quantize_hidden(
     """For each spec, the data and scales of each array in turn."""
     inputs = hidden.gate, hidden.up, ffi.or_empty(hidden.cotangent)
     activation = ffi.activation(hidden.activation)
-    return _call("hidden", inputs, hidden.shape, hidden.count, groups, specs, activation=activation)
-
-
-def gathers(
-    target: Target,
-    x: jax.Array,
-    routing: Routing,
-    weights: jax.Array | None,
-    specs: Sequence[QuantizeSpec],
-) -> bool:
-    """Whether `quantize_copies` takes these."""
-    fits = x.dtype == jnp.bfloat16 and all(spec.format.name in _GATHERED_FORMATS for spec in specs)
-    return (
-        fits and routing_kernels.available(target) and routing_kernels.can_read(x, routing, weights)
+    return call_computing(
+        "hidden", inputs, hidden.shape, hidden.count, groups, specs, activation=activation
     )
 
 
-def quantize_copies(
-    x: jax.Array,
-    routing: Routing,
-    weights: jax.Array | None,
-    groups: Groups,
-    specs: Sequence[QuantizeSpec],
-) -> list[jax.Array]:
-    """The same for each row's token in x, times its choice's weight."""
-    inputs, attributes = routing_kernels.arguments(x, routing, weights)
-    return _call("copies", inputs, (1, groups.rows, x.shape[1]), 1, groups, specs, **attributes)
-
-
-def _call(
+def call_computing(
     handler: str,
     inputs: Sequence[jax.Array],
     shape: tuple[int, ...],

@@ -1,17 +1,21 @@
 """Small conversions that take the same path through a kernel as given ones, beside XLA's bits."""
 
 import dataclasses
+import itertools
 import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxmma._src.backends import native_quantize
+from jaxmma._src.backends.cuda import quantize_hidden
 from jaxmma._src.backends.xla.quantize import xla_dequantize, xla_quantize
 from jaxmma._src.core import formats
 from jaxmma._src.core.array import assemble, swap_shape_if
+from jaxmma._src.core.hidden import Hidden
 from jaxmma._src.core.operand import Operand
 from jaxmma._src.core.product import QuantizeSpec
 
@@ -19,6 +23,9 @@ _Array = np.ndarray[Any, Any]
 _Results = tuple[list[jax.Array], list[jax.Array]]  # The kernel's, then XLA's.
 
 _SHAPE = (2, 200, 264)  # Whole tiles and partial ones, along each axis.
+# Here each activation and its slope lie a tenth of a step or more from a tie in bfloat16, so a
+# kernel's approximate functions round as XLA's do.
+GATES = (-2, -1.5, -0.5, 0.25, 1.5, 1.75, 2.5, 3.25)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,6 +67,38 @@ class Quantize:
         return got, expected
 
 
+@dataclasses.dataclass(frozen=True)
+class QuantizeHidden:
+    """The quantizer that computes a hidden layer or, `backward`, its halves' gradients."""
+
+    specs: tuple[QuantizeSpec, ...]
+    activation: str
+    backward: bool
+
+    def __str__(self) -> str:
+        what = "the gradients of a hidden layer" if self.backward else "a hidden layer"
+        return f"its quantize kernel for {what} with {self.activation} to {self.specs[0].format}"
+
+    def arguments(self) -> tuple[_Array | None, ...]:
+        """The gate's factors are powers of two, which bring no value nearer to a tie."""
+        random = np.random.default_rng(0)
+        factors = random.choice([-2, -1, -0.5, 0.5, 1, 2], (2, *_SHAPE))
+        factors *= np.exp2(random.integers(-3, 4, (2, *_SHAPE[:2], 1)))
+        gate, up, dh = (x.astype(jnp.bfloat16) for x in (random.choice(GATES, _SHAPE), *factors))
+        return gate, up, dh if self.backward else None
+
+    def results(self, gate: jax.Array, up: jax.Array, dh: jax.Array | None) -> _Results:
+        hidden = Hidden(gate, up, self.activation, dh)
+        leaves = iter(quantize_hidden.quantize_hidden(hidden, None, self.specs))
+        # XLA may skip a cast to bfloat16 and back, but not this.
+        arrays = [lax.reduce_precision(x.astype(jnp.float32), 8, 7) for x in hidden.values()]
+        got, expected = [], []
+        for spec, x in itertools.product(self.specs, arrays):
+            got += _decoded([next(leaves), next(leaves)], spec)
+            expected += _decoded(xla_quantize(x, None, None, spec), spec)
+        return got, expected
+
+
 def _decoded(leaves: list[jax.Array], spec: QuantizeSpec) -> list[jax.Array]:
     """The elements as numbers, since the sign of a zero is free, and then the scales."""
     q = assemble(spec.format, spec.axis, spec.padding(_SHAPE), *leaves)
@@ -91,7 +130,7 @@ class Dequantize:
         return [native_quantize.native_dequantize(q, self.dtype)], [xla_dequantize(q, self.dtype)]
 
 
-Conversion = Quantize | Dequantize
+Conversion = Quantize | QuantizeHidden | Dequantize
 
 
 def mismatch(got: list[_Array], expected: list[_Array]) -> str | None:
