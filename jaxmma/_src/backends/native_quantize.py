@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxmma._src.backends import ffi
 from jaxmma._src.core import checks, formats
-from jaxmma._src.core.array import QuantizedArray, stored_shape, swap_shape_if
+from jaxmma._src.core.array import QuantizedArray, block_types, stored_shape, swap_shape_if
 from jaxmma._src.core.formats import Format
 from jaxmma._src.core.hadamard import Hadamard
 from jaxmma._src.core.operand import Operand
@@ -38,8 +38,7 @@ def _results(
     if format.block[1] is None:
         maxima = math.prod(formats.scales_shape(format, shape))
     return [
-        jax.ShapeDtypeStruct(formats.data_shape(format, shape), jnp.uint8),
-        jax.ShapeDtypeStruct(formats.scales_shape(format, shape), format.scale.storage),
+        *block_types(format, shape),
         jax.ShapeDtypeStruct((tensor_scales,), jnp.float32),
         jax.ShapeDtypeStruct((maxima,), jnp.uint32),
     ]

@@ -31,6 +31,14 @@ def swap_shape_if(shape: tuple[_T, ...], axis: int) -> tuple[_T, ...]:
     return tuple(shape) if axis == -1 else (*shape[:-2], shape[-1], shape[-2])
 
 
+def block_types(format: Format, stored: tuple[int, ...]) -> list[jax.ShapeDtypeStruct]:
+    """The types of the data and the block scales of an array whose blocked axis is last."""
+    return [
+        jax.ShapeDtypeStruct(formats.data_shape(format, stored), jnp.uint8),
+        jax.ShapeDtypeStruct(formats.scales_shape(format, stored), format.scale.storage),
+    ]
+
+
 @jax.tree_util.register_pytree_with_keys_class
 class QuantizedArray(checks.Packed):
     """Packed narrow floats with their block scales, as `quantize` and `from_codes` make them.

@@ -30,6 +30,12 @@ def magnitude_bits(x: jax.Array) -> jax.Array:
     return to_bits(x) & 0x7FFFFFFF
 
 
+def largest_finite(x: jax.Array) -> jax.Array:
+    """The largest finite magnitude of each float32 matrix, or zero."""
+    bits = magnitude_bits(x)
+    return from_bits(jnp.max(jnp.where(bits < INFINITY_BITS, bits, 0), (-2, -1), initial=0))
+
+
 def power_of_two(exponent: jax.Array) -> jax.Array:
     """2 ** exponent, for exponents from -126 to 127."""
     return from_bits((exponent + 127) << 23)

@@ -230,9 +230,7 @@ def shared_tensor_scales(targets: Mapping[int, Target]) -> dict[int, jax.Array]:
 
 @functools.partial(jax.jit, static_argnums=1)
 def _amax(piece: jax.Array, layout: WeightLayout) -> jax.Array:
-    """The largest finite magnitude of each matrix."""
-    bits = codecs.magnitude_bits(layout.in_stored_basis(piece).astype(jnp.float32))
-    return codecs.from_bits(jnp.where(bits < codecs.INFINITY_BITS, bits, 0).max((-2, -1)))
+    return codecs.largest_finite(layout.in_stored_basis(piece).astype(jnp.float32))
 
 
 def _stack_amax(target: Target) -> jax.Array:

@@ -13,7 +13,7 @@ from jax.interpreters import ad
 from jaxmma._src.backends import conversions
 from jaxmma._src.backends.target import Target
 from jaxmma._src.core import formats
-from jaxmma._src.core.array import QuantizedArray, assemble, swap_shape_if
+from jaxmma._src.core.array import QuantizedArray, assemble, block_types, swap_shape_if
 from jaxmma._src.core.product import QuantizeSpec
 from jaxmma._src.mesh.layout import UNKNOWN, Layout
 from jaxmma._src.mesh.partition import Partition, Splits
@@ -111,12 +111,10 @@ def _partition_quantize(
 
 def leaf_types(shape: tuple[int, ...], spec: QuantizeSpec) -> list[Aval]:
     format, shape = spec.format, swap_shape_if(shape, spec.axis)
-    types = [
-        rules.result_type(formats.data_shape(format, shape), jnp.uint8),
-        rules.result_type(formats.scales_shape(format, shape), format.scale.storage),
-        rules.result_type(shape[:-2], jnp.float32),
-    ]
-    return types if formats.has_tensor_scale(format) else types[:2]
+    types = [rules.result_type(x.shape, x.dtype) for x in block_types(format, shape)]
+    if formats.has_tensor_scale(format):
+        types.append(rules.result_type(shape[:-2], jnp.float32))
+    return types
 
 
 def refuse_derivative(

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxmma._src.backends import ffi
 from jaxmma._src.backends.cuda.products import table_type
 from jaxmma._src.core import formats
+from jaxmma._src.core.array import block_types
 from jaxmma._src.core.groups import ALIGNMENT, Groups
 from jaxmma._src.core.hadamard import Hadamard
 from jaxmma._src.core.product import QuantizeSpec
@@ -28,8 +29,7 @@ def quantize_groups(
         shape = groups.oriented_shape(x.shape[2], axis) if axis in wanted else (0, 0, 0)
         post_scales = groups.count if has_post_scale and axis in wanted else 0
         types += [
-            jax.ShapeDtypeStruct(formats.data_shape(format, shape), jnp.uint8),
-            jax.ShapeDtypeStruct(formats.scales_shape(format, shape), format.scale.storage),
+            *block_types(format, shape),
             jax.ShapeDtypeStruct((post_scales,), jnp.float32),
             jax.ShapeDtypeStruct((post_scales,), jnp.uint32),
         ]

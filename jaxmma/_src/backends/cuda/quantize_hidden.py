@@ -9,8 +9,7 @@ import jax.numpy as jnp
 from jaxmma._src.backends import ffi
 from jaxmma._src.backends.cuda.layers import NO_BUFFER
 from jaxmma._src.backends.cuda.products import table_type
-from jaxmma._src.core import formats
-from jaxmma._src.core.array import swap_shape_if
+from jaxmma._src.core.array import block_types, swap_shape_if
 from jaxmma._src.core.groups import ALIGNMENT, Groups
 from jaxmma._src.core.hidden import Hidden
 from jaxmma._src.core.product import QuantizeSpec
@@ -29,13 +28,9 @@ def leaf_types(
     shape: tuple[int, ...], groups: Groups | None, spec: QuantizeSpec
 ) -> list[jax.ShapeDtypeStruct]:
     """The data and scales of one array of this shape."""
-    format, stored = spec.format, swap_shape_if(shape, spec.axis)
-    if groups is not None:
-        stored = groups.oriented_shape(shape[-1], spec.axis)
-    return [
-        jax.ShapeDtypeStruct(formats.data_shape(format, stored), jnp.uint8),
-        jax.ShapeDtypeStruct(formats.scales_shape(format, stored), format.scale.storage),
-    ]
+    if groups is None:
+        return block_types(spec.format, swap_shape_if(shape, spec.axis))
+    return block_types(spec.format, groups.oriented_shape(shape[-1], spec.axis))
 
 
 def quantize_hidden(

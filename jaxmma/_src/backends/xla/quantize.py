@@ -34,7 +34,7 @@ def xla_quantize(
         scales = jnp.where(finite, exponent, 255)
     elif rule is ScaleRule.NVFP4:
         if tensor_scale is None:
-            tensor_scale = _ratio_or_one(_largest_finite(x), 6 * 448)
+            tensor_scale = _ratio_or_one(codecs.largest_finite(x), 6 * 448)
         per_matrix = jnp.expand_dims(tensor_scale, (-4, -3, -2, -1))
         scales = _nvfp4_scale(largest, per_matrix, round_up=seed is not None)
         scaled = codecs.divide(blocks, codecs.decode(scales, Element.E4M3) * per_matrix)
@@ -92,12 +92,6 @@ def _split_blocks(x: jax.Array, format: Format) -> jax.Array:
     edges = [(0, row_blocks * height - rows), (0, column_blocks * width - k)]
     x = jnp.pad(x, [(0, 0)] * len(leading) + edges)
     return x.reshape(*leading, row_blocks, height, column_blocks, width)
-
-
-def _largest_finite(x: jax.Array) -> jax.Array:
-    bits = codecs.magnitude_bits(x)
-    finite_bits = jnp.where(bits < codecs.INFINITY_BITS, bits, 0)
-    return codecs.from_bits(jnp.max(finite_bits, (-2, -1), initial=0))
 
 
 def _ratio_or_one(largest: jax.Array, limit: float) -> jax.Array:
