@@ -215,8 +215,7 @@ def _batch(
     joins_batch = example.sums_batch or example.shared_side is not None
     if params["transposed_side"] is not None or not product.is_simple or joins_batch:
         steps = functools.partial(_in_steps, **params)
-        results = rules.mapped(steps, axes, mesh_axes, layouts)(*args)
-        return results, [0] * len(results)
+        return rules.batch_through(steps, args, axes, mesh_axes, layouts)
     if product.groups is None:
         joined = batching.join_dense(lhs, rhs, size, mesh_axes, layouts)
     elif rhs.is_mapped or product.is_k_grouped:

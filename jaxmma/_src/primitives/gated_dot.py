@@ -65,7 +65,7 @@ def _batch(
     args: Sequence[jax.Array], axes: Axes, mesh_axes: MeshAxes, *, tree: Tree
 ) -> rules.Batched:
     steps, layouts = functools.partial(_in_steps, tree=tree), tree.unflatten(args).params.layouts
-    return rules.mapped(steps, axes, mesh_axes, layouts)(*args), [0] * 3
+    return rules.batch_through(steps, args, axes, mesh_axes, layouts)
 
 
 def _jvp(

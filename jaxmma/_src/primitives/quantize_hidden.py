@@ -116,8 +116,7 @@ def _batch(
     args: Sequence[jax.Array], axes: Axes, mesh_axes: MeshAxes, **params: Unpack[_Params]
 ) -> rules.Batched:
     steps = functools.partial(_in_steps, **params)
-    results = rules.mapped(steps, axes, mesh_axes, params["layouts"])(*args)
-    return results, [0] * len(results)
+    return rules.batch_through(steps, args, axes, mesh_axes, params["layouts"])
 
 
 quantize_hidden_p = rules.define("jaxmma_quantize_hidden", _lower, _partition)

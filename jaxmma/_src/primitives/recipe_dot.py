@@ -239,16 +239,14 @@ def _batch(
 
     if params.joins_batch:
         steps = functools.partial(_with_batch_joined, tree=tree)
-        results = list(rules.mapped(steps, axes, mesh_axes, layouts)(*args))
-        return results, [0] * len(results)
+        return rules.batch_through(steps, args, axes, mesh_axes, layouts)
 
     # A layer stays whole only where its examples become more rows.
     is_layer = bool(product.siblings) or not product.epilogue.is_empty
     has_residual, is_ragged = product.epilogue.residual is not None, product.groups is not None
     if is_layer and (maps_weights or epilogue.is_mapped or has_residual or is_ragged):
         steps = functools.partial(_in_steps, tree=tree)
-        results = list(rules.mapped(steps, axes, mesh_axes, layouts)(*args))
-        return results, [0] * len(results)
+        return rules.batch_through(steps, args, axes, mesh_axes, layouts)
 
     independent = [has_independent_rows(params.format(side)) for side in Side]
     if product.groups is None:

@@ -231,8 +231,8 @@ def _batch(
     args: Sequence[jax.Array], axes: Axes, mesh_axes: MeshAxes, *, tree: Tree
 ) -> rules.Batched:
     layouts = tree.unflatten(args).saved[0].params.layouts
-    dys = rules.mapped(functools.partial(_tangent, tree=tree), axes, mesh_axes, layouts)(*args)
-    return dys, [0] * len(dys)
+    steps = functools.partial(_tangent, tree=tree)
+    return rules.batch_through(steps, args, axes, mesh_axes, layouts)
 
 
 def _jvp(

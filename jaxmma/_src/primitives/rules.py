@@ -248,10 +248,13 @@ def def_leading_axes(primitive: Primitive) -> None:
     def_batching(primitive, functools.partial(over_leading_axes, primitive))
 
 
-def mapped(function: OnDevice, axes: Axes, mesh_axes: MeshAxes, layouts: Layouts) -> OnDevice:
-    """`vmap` within a batching rule. The inner rules learn what splits the mapped axis."""
+def batch_through(
+    function: OnDevice, args: Sequence[jax.Array], axes: Axes, mesh_axes: MeshAxes, layouts: Layouts
+) -> Batched:
+    """Batches a primitive that `function` restates. The inner rules learn what splits the axis."""
     split = names(layouts[0].named(mesh_axes)) or None
-    return jax.vmap(function, tuple(axes), spmd_axis_name=split)
+    results = list(jax.vmap(function, tuple(axes), spmd_axis_name=split)(*args))
+    return results, [0] * len(results)
 
 
 def zero_tangent(x: jax.Array) -> ad.Zero:
