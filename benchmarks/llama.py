@@ -59,9 +59,9 @@ Layer = Callable[[Weights, jax.Array, Context], jax.Array]
 
 
 def plain(w: Weights, x: jax.Array, context: Context) -> jax.Array:
-    h = _normalize(x, w["attention_gain"])
+    h = normalize(x, w["attention_gain"])
     x += _attend(h @ w["q"], h @ w["k"], h @ w["v"], context) @ w["o"]
-    h = _normalize(x, w["mlp_gain"])
+    h = normalize(x, w["mlp_gain"])
     out: jax.Array = x + (jax.nn.silu(h @ w["gate"]) * (h @ w["up"])) @ w["down"]
     return out
 
@@ -69,19 +69,19 @@ def plain(w: Weights, x: jax.Array, context: Context) -> jax.Array:
 def joined(w: Weights, x: jax.Array, context: Context) -> jax.Array:
     """Takes the weights that `join` returns."""
     width, columns = w["qkv"].shape
-    qkv = _normalize(x, w["attention_gain"]) @ w["qkv"]
+    qkv = normalize(x, w["attention_gain"]) @ w["qkv"]
     q, k, v = jnp.split(qkv, (width, (width + columns) // 2), -1)
     x += _attend(q, k, v, context) @ w["o"]
-    gate, up = jnp.split(_normalize(x, w["mlp_gain"]) @ w["gate_up"], 2, -1)
+    gate, up = jnp.split(normalize(x, w["mlp_gain"]) @ w["gate_up"], 2, -1)
     out: jax.Array = x + (jax.nn.silu(gate) * up) @ w["down"]
     return out
 
 
 def fused(w: Weights, x: jax.Array, context: Context, recipe: str | None = None) -> jax.Array:
-    h = _normalize(x, w["attention_gain"])
+    h = normalize(x, w["attention_gain"])
     q, k, v = jaxmma.linear(h, (w["q"], w["k"], w["v"]), recipe=recipe)
     x = jaxmma.linear(_attend(q, k, v, context), w["o"], residual=x, recipe=recipe)
-    h = _normalize(x, w["mlp_gain"])
+    h = normalize(x, w["mlp_gain"])
     return jaxmma.mlp(h, w["gate"], w["up"], w["down"], residual=x, recipe=recipe)
 
 
@@ -92,10 +92,10 @@ def join(weights: Weights) -> Weights:
     return {name: jnp.hstack([rest.pop(p) for p in own]) for name, own in parts.items()} | rest
 
 
-def _normalize(x: jax.Array, gain: jax.Array) -> jax.Array:
+def normalize(x: jax.Array, gain: jax.Array | None = None) -> jax.Array:
     wide = x.astype(jnp.float32)
-    scale = lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + 1e-5)
-    return (wide * scale * gain).astype(x.dtype)
+    unit = wide * lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + 1e-5)
+    return (unit if gain is None else unit * gain).astype(x.dtype)
 
 
 def _rope(x: jax.Array, table: jax.Array) -> jax.Array:

@@ -11,12 +11,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import P, lax
+from jax import P
 
 import jaxmma
 from benchmarks import topology
 from benchmarks.collectives import Collective, collectives
-from benchmarks.llama import HEAD_SIZE, Size, Weights
+from benchmarks.llama import HEAD_SIZE, Size, Weights, normalize
 
 SIZE = Size(4096, 14336)
 LAYERS, TOKENS = 2, 4096  # The tokens are those of each device along "data".
@@ -48,17 +48,12 @@ class Cost:
 
 def layer(w: Weights, x: jax.Array, recipe: str | None = None) -> jax.Array:
     """Without a recipe, its products are `lax.dot_general`."""
-    projected = jaxmma.linear(_normalize(x), (w["q"], w["k"], w["v"]), recipe=recipe)
+    projected = jaxmma.linear(normalize(x), (w["q"], w["k"], w["v"]), recipe=recipe)
     q, k, v = (each.reshape(*x.shape[:2], SIZE.kv_heads, -1, HEAD_SIZE) for each in projected)
     mixed = (jnp.tanh(q * k) * v).reshape(x.shape)
     x += jaxmma.linear(mixed, w["o"], recipe=recipe, out_sharding=_TOKENS)
     weights = w["gate"], w["up"], w["down"]
-    return jaxmma.mlp(_normalize(x), *weights, residual=x, recipe=recipe, out_sharding=_TOKENS)
-
-
-def _normalize(x: jax.Array) -> jax.Array:
-    wide = x.astype(jnp.float32)
-    return (wide * lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + 1e-5)).astype(x.dtype)
+    return jaxmma.mlp(normalize(x), *weights, residual=x, recipe=recipe, out_sharding=_TOKENS)
 
 
 def _bfloat16(shape: tuple[int, ...], spec: P) -> jax.ShapeDtypeStruct:

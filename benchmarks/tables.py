@@ -165,7 +165,7 @@ def train(races: Sequence[Race]) -> str:
             timing.kernel or "",
             _product_cell(race, timing.name, lambda t: f"{t.microseconds / 1e3:.2f}"),
             _widest_spread([race], timing.name),
-            f"{timing.peak_bytes / 2**30:.2f}" if timing.peak_bytes else "",
+            _peak_gib(timing),
         ]
         for race in races
         for timing in race.timings
@@ -229,7 +229,7 @@ def _with_layer_times(speedups: Callable[[Sequence[Race]], str], races: Sequence
             timing.name,
             _cell(race, timing.name, lambda t: f"{t.microseconds:.1f}", ""),
             _widest_spread([race], timing.name),
-            f"{timing.peak_bytes / 2**30:.2f}" if timing.peak_bytes else "",
+            _peak_gib(timing),
         ]
         for race in races
         for timing in race.timings
@@ -272,7 +272,7 @@ def mixtures(races: Sequence[Race]) -> str:
                 _ratio(race.speedup(timing.name, best_baseline(race))),
             ),
             _widest_spread([race], timing.name),
-            f"{timing.peak_bytes / 2**30:.2f}" if timing.peak_bytes else "",
+            _peak_gib(timing),
         ]
         for race in races
         for timing in race.timings
@@ -343,6 +343,10 @@ def _ratio(value: float | None) -> str:
 
 def _percent(value: float | None) -> str:
     return "" if value is None else f"{value:.0%}"
+
+
+def _peak_gib(timing: Timing) -> str:
+    return f"{timing.peak_bytes / 2**30:.2f}" if timing.peak_bytes else ""
 
 
 def _kernels(races: Sequence[Race], name: str) -> str:

@@ -14,7 +14,7 @@ from benchmarks.collectives import collectives
 from gpu_compiler import Compiled, placed
 from jaxmma._src.backends import debug
 from jaxmma._src.backends.cuda import dequant_dot
-from layers import pulled_back
+from layers import step
 from problems import case_id
 
 pytestmark = pytest.mark.filterwarnings("error::jaxmma.SlowPathWarning")
@@ -33,11 +33,6 @@ def on_one_gpu(tree, gpus=None):
 
 def weights(format, *shape):
     return abstract(shape, format, -2)
-
-
-def step(recipe, out_sharding=None):
-    layer = functools.partial(jaxmma.scaled_dot, recipe=recipe, out_sharding=out_sharding)
-    return functools.partial(pulled_back, layer)
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,11 @@
 """A layer under a recipe, composed in NumPy from the oracle's quantizer."""
 
+import functools
+
 import jax
 import numpy as np
 
+import jaxmma
 import oracle
 from jaxmma._src.core.hadamard import SIGNS
 from problems import LOOSE, TIGHT, assert_none, violation
@@ -55,6 +58,12 @@ def operands(shape):
 def pulled_back(function, x, w, dy):
     out, pull_back = jax.vjp(function, x, w)
     return out, *pull_back(dy)
+
+
+def step(recipe, out_sharding=None):
+    """A function from x, w and dy to a product's output and two gradients."""
+    layer = functools.partial(jaxmma.scaled_dot, recipe=recipe, out_sharding=out_sharding)
+    return functools.partial(pulled_back, layer)
 
 
 def check(results, expected):

@@ -11,7 +11,7 @@ from jax import P
 
 import jaxmma
 from jaxmma import Recipe
-from layers import pulled_back
+from layers import pulled_back, step
 from problems import LOOSE, side
 from sharded import Program, assert_same, assert_sharded, both_kinds, draw, mesh
 
@@ -61,11 +61,6 @@ LAYOUTS = {
         [(SCATTER, "mn"), (GATHER, "mn"), (SUM, "kn")],
     ),
 }  # fmt: skip
-
-
-def step(recipe, out_sharding=None):
-    layer = functools.partial(jaxmma.scaled_dot, recipe=recipe, out_sharding=out_sharding)
-    return functools.partial(pulled_back, layer)
 
 
 @functools.cache
