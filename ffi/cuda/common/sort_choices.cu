@@ -1,7 +1,7 @@
 // A counting sort of a mixture's choices. Each warp takes a run of them and has counters of its
 // own, so it is stable and needs no atomics. A first kernel counts each CTA's, if there are
 // several.
-#include "cuda/common/floats.cuh"
+#include "cuda/common/group_rows.cuh"
 #include "cuda/common/launch.cuh"
 #include "cuda/common/routing.h"
 
@@ -78,18 +78,12 @@ class Buckets {
   }
 
   __device__ __forceinline__ void sum_earlier_buckets() const {
-    int32_t earlier = 0;
+    Allocator rows(sorting_.count);
     for (int first = 0; first < count_; first += 32) {
       const int bucket = first + threadIdx.x;
-      const int32_t own = bucket < count_ ? starts()[bucket] : 0;
-      int32_t sum = own;
-#pragma unroll
-      for (int distance = 1; distance < 32; distance *= 2) {
-        const int32_t before = __shfl_up_sync(kWholeWarp, sum, distance);
-        if (threadIdx.x >= distance) sum += before;
-      }
-      if (bucket < count_) starts()[bucket] = earlier + sum - own;
-      earlier += __shfl_sync(kWholeWarp, sum, 31);
+      uint32_t own = bucket < count_ ? starts()[bucket] : 0;
+      const uint32_t start = rows.take(own);
+      if (bucket < count_) starts()[bucket] = start;
     }
   }
 

@@ -200,19 +200,19 @@ ffi::Error dequantize(cudaStream_t stream, Buffer data, Buffer scales, Buffer po
   return reader.ok() ? to_error(launch_dequantize(dequantization, stream)) : reader.error();
 }
 
-// Five buffers, and the attributes of a quantizer that computes its input.
-auto bind_computing() {
-  return bind_stream()
-      .Arg<Buffer>()
-      .Arg<Buffer>()
-      .Arg<Buffer>()
-      .Arg<Buffer>()
-      .Arg<Buffer>()
-      .RemainingRets()
-      .Attr<EncodingAttribute>("row_format")
-      .Attr<EncodingAttribute>("column_format")
-      .Attr<bool>("floor_scales")
-      .Attr<SharingAttribute>("sharing");
+// So many buffers, and the attributes that every quantizer for both axes has.
+template <int kBuffers, class Binding>
+auto for_both_axes(Binding&& binding) {
+  if constexpr (kBuffers > 0) {
+    return for_both_axes<kBuffers - 1>(std::move(binding).template Arg<Buffer>());
+  } else {
+    return std::move(binding)
+        .RemainingRets()
+        .template Attr<EncodingAttribute>("row_format")
+        .template Attr<EncodingAttribute>("column_format")
+        .template Attr<bool>("floor_scales")
+        .template Attr<SharingAttribute>("sharing");
+  }
 }
 
 JAXMMA_HANDLER(kQuantize, quantize,
@@ -227,32 +227,16 @@ JAXMMA_HANDLER(kQuantize, quantize,
                    .Attr<EncodingAttribute>("format")
                    .Attr<bool>("transposed")
                    .Attr<bool>("floor_scales"));
-JAXMMA_HANDLER(kQuantizeHidden, quantize_hidden, bind_computing().Attr<int32_t>("activation"));
-JAXMMA_HANDLER(kQuantizeCopies, quantize_copies, bind_computing().Attr<int32_t>("top_k"));
+JAXMMA_HANDLER(kQuantizeHidden, quantize_hidden,
+               for_both_axes<5>(bind_stream()).Attr<int32_t>("activation"));
+JAXMMA_HANDLER(kQuantizeCopies, quantize_copies,
+               for_both_axes<5>(bind_stream()).Attr<int32_t>("top_k"));
 JAXMMA_HANDLER(kQuantizeBothAxes, quantize_both_axes,
-               bind_stream()
-                   .Arg<Buffer>()
-                   .Arg<Buffer>()
-                   .Arg<Buffer>()
-                   .RemainingRets()
-                   .Attr<EncodingAttribute>("row_format")
-                   .Attr<EncodingAttribute>("column_format")
-                   .Attr<bool>("floor_scales")
-                   .Attr<SharingAttribute>("sharing")
+               for_both_axes<3>(bind_stream())
                    .Attr<Hadamard>("row_hadamard")
                    .Attr<Hadamard>("column_hadamard"));
 JAXMMA_HANDLER(kQuantizeGroups, quantize_groups,
-               bind_stream()
-                   .Arg<Buffer>()
-                   .Arg<Buffer>()
-                   .Arg<Buffer>()
-                   .Arg<Buffer>()
-                   .RemainingRets()
-                   .Attr<EncodingAttribute>("row_format")
-                   .Attr<EncodingAttribute>("column_format")
-                   .Attr<bool>("floor_scales")
-                   .Attr<SharingAttribute>("sharing")
-                   .Attr<Hadamard>("column_hadamard"));
+               for_both_axes<4>(bind_stream()).Attr<Hadamard>("column_hadamard"));
 JAXMMA_HANDLER(kDequantize, dequantize,
                bind_stream()
                    .Arg<Buffer>()
