@@ -96,41 +96,41 @@ class UsualRowPairStore {
                  (layer.gated() ? smooth : layer.activation == Activation::kNone);
     for (int i = 0; i < layer.count; ++i) {
       const Matrices& out = layer.parts[i].out;
-      const bool is_scaled = layer.parts[i].rhs.post_scale;
-      usual &= !layer.biases[i] && is_scaled == bool(product.weights.post_scale) &&
-               is_aligned(out.data, out.row_bytes(), 4);
+      const Operand &weights = layer.parts[i].rhs, &first = product.weights;
+      usual &= !layer.biases[i] && is_aligned(out.data, out.row_bytes(), 4) &&
+               !weights.post_scale == !first.post_scale &&
+               (weights.post_scale_rows == 1) == (first.post_scale_rows == 1);
     }
     return usual;
   }
 
-  __device__ __forceinline__ UsualRowPairStore(const WeightProduct& product, const Layer& layer,
-                                               int part, const WorkTile& work, uint32_t row,
-                                               uint32_t token)
-      : layer_(layer), columns_(layer.parts[part].out.columns) {
-    const bool gated = layer.gated();
-    row >>= gated;
+  __device__ __forceinline__ UsualRowPairStore(const Digest& digest, int part, const WorkTile& work,
+                                               uint32_t row, uint32_t token)
+      : digest_(digest), columns_(digest.weights.rows[part]) {
+    const ResultsDigest& results = digest.results;
+    row >>= digest.weights.halving;
     tokens_ = row < columns_ ? work.end_token - int(token) : 0;
-    const int64_t first = (int64_t(work.matrix) * product.out.rows + token) * columns_ + row;
-    target_ = static_cast<bfloat16*>(layer.parts[part].out.data) + first;
-    const auto* residual = static_cast<const uint32_t*>(layer.residual) + first / 2;
+    const int64_t first = (int64_t(work.matrix) * digest.tokens.rows + token) * columns_ + row;
+    target_ = static_cast<bfloat16*>(results.data[part]) + first;
+    const auto* residual = static_cast<const uint32_t*>(results.residual) + first / 2;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      residuals_[i] = ptx::ld_global_if(layer.residual && i < tokens_, residual + i * columns_ / 2);
+      residuals_[i] =
+          ptx::ld_global_if(results.residual && i < tokens_, residual + i * columns_ / 2);
       scales_[i] = 1;
     }
-    if (!product.weights.post_scale || tokens_ <= 0) return;
-#pragma unroll
-    for (int i = 0; i < 2; ++i)
-      scales_[i] =
-          layer.parts[gated ? i : part].rhs.post_scale_at(work.group, gated ? row : row + i);
+    if (!results.post_scales[0] || tokens_ <= 0) return;
+    const int64_t index = results.scales_rows ? int64_t(work.group) * columns_ + row : work.group;
+    const float* own = results.post_scales[part] + index;
+    scales_[0] = *own;
+    scales_[1] = *(gated() ? results.post_scales[1] + index : own + results.scales_rows);
   }
 
   __device__ __forceinline__ void store(int token, float first, float second) const {
     first = finish_sum(first, scales_[0], 1), second = finish_sum(second, scales_[1], 1);
     bfloat16* target = target_ + token * columns_;
-    if (layer_.gated()) {
-      const bfloat16 product =
-          SmoothActivation(layer_.activation == Activation::kGelu)(first) * second;
+    if (gated()) {
+      const bfloat16 product = SmoothActivation(digest_.results.gelu)(first) * second;
       if (token < tokens_) *target = product;
     } else {
       const float2 residual = unpack_pair(residuals_[token], true);
@@ -140,7 +140,9 @@ class UsualRowPairStore {
   }
 
  private:
-  const Layer& layer_;
+  __device__ bool gated() const { return digest_.weights.halving; }
+
+  const Digest& digest_;
   const uint32_t columns_;
   int tokens_;  // That exist, from its first, or none if its rows do not.
   bfloat16* target_;

@@ -40,15 +40,28 @@ struct Deal {
 };
 
 struct Arguments {
-  WeightProduct product;
+  Digest digest;
   BlockNumbers row_blocks;  // One for each CTA that has the same tokens.
-  Deal deals[kMostParts];
-  uint32_t token_blocks;
+  PerPart<Deal> deals;
   int team_warps;
-  int rotation;
   bool is_usual;  // For the store.
+  int rotation;
+  uint32_t token_blocks;
+  WeightProduct product;
   Groups groups;
   Layer layer;
+
+  Arguments(const WeightProduct& product, const Layer& layer, const Groups& groups, int team_warps)
+      : digest{TokensDigest(product), WeightsDigest(layer), ResultsDigest(layer)},
+        row_blocks{},
+        deals{},
+        team_warps(team_warps),
+        is_usual(UsualRowPairStore::serves(product, layer)),
+        rotation(0),
+        token_blocks(1),
+        product(product),
+        groups(groups),
+        layer(layer) {}
 };
 
 // Moves a K block of the CTA's tokens through shared memory.
@@ -58,13 +71,12 @@ class TokenReader {
   using Stored = uint4[8 * kGroups][kBlockK / 8];
 
  public:
-  __device__ __forceinline__ TokenReader(const WeightProduct& product, const WorkTile& work)
-      : row_bytes_(product.activations.row_bytes),
-        k_(product.k),
-        float16_(product.activations.encoding.element == Element::kFloat16) {
+  __device__ __forceinline__ TokenReader(const TokensDigest& tokens, const WorkTile& work)
+      : row_bytes_(tokens.row_bytes), k_(tokens.k), float16_(tokens.float16) {
     const uint32_t token = work.first_token + lane() / 16;
     tokens_ = work.end_token - int(token);
-    source_ = product.activations.row(work.batch, token) + lane() % 16 * 16;
+    source_ =
+        tokens.data + (int64_t(work.batch) * tokens.rows + token) * row_bytes_ + lane() % 16 * 16;
   }
 
   // Each instruction copies two whole tokens. Those past the last are skipped: no sum of theirs is
@@ -183,18 +195,17 @@ struct Team {
 
 // A *piece* is one tile's sums for eight tokens. A warp takes one before the barrier behind the
 // other warps' sums, so that what its epilogue loads is there by then.
-template <class C, class Store>
-__device__ __forceinline__ void add_and_store(const Arguments& arguments, const WorkTile& work,
+template <class C, class MakeStore>
+__device__ __forceinline__ void add_and_store(MakeStore make_store, const WorkTile& work,
                                               const Team& team,
                                               const typename C::WarpStorage* shared) {
   const int lane = threadIdx.x % 32, pieces = team.tiles * C::kGroups;
+  if (team.rank >= pieces) return __barrier_sync(0);
 #pragma unroll 1
-  for (int piece = team.rank; piece == team.rank || piece < pieces; piece += team.warps) {
-    const Store store(arguments.product, arguments.layer, team.part, work,
-                      team.first_row + piece / C::kGroups * kWarpRows + lane / 4 * 2,
-                      work.first_token + piece % C::kGroups * 8 + lane % 4 * 2);
-    if (piece == team.rank) __syncthreads();
-    if (piece >= pieces) return;
+  for (int piece = team.rank; piece < pieces; piece += team.warps) {
+    const auto store = make_store(team.first_row + piece / C::kGroups * kWarpRows + lane / 4 * 2,
+                                  work.first_token + piece % C::kGroups * 8 + lane % 4 * 2);
+    if (piece == team.rank) __barrier_sync(0);
     float4 sum = {};
 #pragma unroll 8
     for (int warp = 0; warp < team.warps; ++warp) {
@@ -210,16 +221,16 @@ template <class C>
 __device__ __forceinline__ void multiply_work_tile(const Arguments& arguments,
                                                    const WorkTile& work) {
   using Format = typename C::Format;
-  const WeightProduct& product = arguments.product;
+  const Digest& digest = arguments.digest;
   const Team team(arguments, work);
   auto* shared = &shared_storage<typename C::WarpStorage>() + team.first_warp;
 
   // Each tile has its own buffer, which is refilled with the warp's next K block as soon as it is
   // read.
   auto& own = shared[team.rank];
-  KBlockReader<Format> weights(arguments.layer, team.part, work.group, team.first_row, team.tiles,
+  KBlockReader<Format> weights(digest.weights, team.part, work.group, team.first_row, team.tiles,
                                work.first_k_block + team.rank);
-  const TokenReader<C::kGroups> tokens(product, work);
+  const TokenReader<C::kGroups> tokens(digest.tokens, work);
   const TokenRotation rotation(arguments.rotation);
   auto request_weights = [&](int tile) {
     if (weights.k_block() < work.end_k_block) weights.request(own.weights[tile], tile);
@@ -275,15 +286,22 @@ __device__ __forceinline__ void multiply_work_tile(const Arguments& arguments,
     const float* sums = total[i / C::kGroups][i % C::kGroups];
     own.sums[i][threadIdx.x % 32] = {sums[0], sums[1], sums[2], sums[3]};
   }
+  auto usual = [&](uint32_t row, uint32_t token) {
+    return UsualRowPairStore(digest, team.part, work, row, token);
+  };
+  auto general = [&](uint32_t row, uint32_t token) {
+    return RowPairStore(arguments.product, arguments.layer, team.part, work, row, token);
+  };
   if (__builtin_expect(arguments.is_usual, true))
-    return add_and_store<C, UsualRowPairStore>(arguments, work, team, shared);
-  add_and_store<C, RowPairStore>(arguments, work, team, shared);
+    return add_and_store<C>(usual, work, team, shared);
+  add_and_store<C>(general, work, team, shared);
 }
 
 template <class C>
 __global__ void __launch_bounds__(32 * kWarpsPerSm, 1)
     weight_only_kernel(const __grid_constant__ Arguments arguments) {
-  multiply_work_tile<C>(arguments, WorkTile::dense(arguments.product, arguments.row_blocks.count(),
+  multiply_work_tile<C>(arguments, WorkTile::dense(arguments.product, arguments.digest.tokens,
+                                                   arguments.row_blocks.count(),
                                                    arguments.token_blocks, 8 * C::kGroups));
 }
 
@@ -328,7 +346,7 @@ void deal_tiles(Arguments& arguments, int64_t ctas, int most) {
   arguments.row_blocks = BlockNumbers(layer, [&](int part) {
     const int64_t tiles = tiles_of(layer, part);
     const int64_t own = std::min(ceil_div(tiles, each) + (part == 0 ? spare : 0), tiles);
-    arguments.deals[part] = {uint32_t(tiles / own), uint32_t(tiles % own)};
+    arguments.deals.values[part] = {uint32_t(tiles / own), uint32_t(tiles % own)};
     return own;
   });
 }
@@ -365,15 +383,8 @@ cudaError_t launch_configured(const WeightProduct& product, const Layer& layer, 
     row_blocks = slots;
     if (tiles <= kTiles * slots) team_warps = warps;
   }
-  Arguments arguments{product,
-                      {},
-                      {},
-                      uint32_t(token_blocks),
-                      team_warps,
-                      rotation,
-                      UsualRowPairStore::serves(product, layer),
-                      {},
-                      layer};
+  Arguments arguments(product, layer, {}, team_warps);
+  arguments.rotation = rotation, arguments.token_blocks = token_blocks;
   deal_tiles(arguments, row_blocks, kTiles * warps / team_warps);
   const Grid grid{arguments.row_blocks.count() * copies, 32 * warps, warps * warp_bytes};
   return launch<weight_only_kernel<C>>(grid, stream, arguments);
@@ -403,8 +414,7 @@ cudaError_t launch_grouped_weight_only(const WeightProduct& product, const Layer
     using Format = decltype(format);
     const int warp_bytes = sizeof(typename Config<Format, kFewTokens / 8>::WarpStorage);
     const int team = std::min({warps, kWarpsPerSm, shared_limit / warp_bytes});
-    Arguments arguments{product, {},   {}, 1, team, 0, UsualRowPairStore::serves(product, layer),
-                        groups,  layer};
+    Arguments arguments(product, layer, groups, team);
     const int slots = sms * std::min(kWarpsPerSm, shared_limit / warp_bytes) / team;
     deal_tiles(arguments, 0, tiles_for_a_team(layer, groups.capacity, slots));
     const Grid grid{int64_t(groups.capacity) * arguments.row_blocks.count(), 32 * team,

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "cuda/ptx/copy.cuh"
+#include "cuda/weight_only/digest.h"
 #include "cuda/weight_only/fragments.cuh"
 
 namespace jaxmma {
@@ -25,25 +26,26 @@ class KBlockReader {
   static constexpr int kScaleBytes =
       Format::kScale == ScaleType::kE4M3 ? 8 : 4;          // A row's, in a K block.
   static constexpr int kBlockRows = Format::kBlockLength;  // Unless it is one.
+  static constexpr int kBlockShift = __builtin_ctz(kBlockRows);
 
  public:
-  __device__ __forceinline__ KBlockReader(const Layer& layer, int part, int batch,
+  __device__ __forceinline__ KBlockReader(const WeightsDigest& weights, int part, int batch,
                                           uint32_t first_row, int tiles, int k_block)
-      : layer_(layer),
+      : weights_(weights),
         part_(part),
         batch_(batch),
-        rows_((layer.parts[part].rhs.rows << halving()) - int(first_row)),
+        rows_((weights.rows[part] << halving()) - int(first_row)),
         first_in_block_((first_row >> halving()) % kBlockRows),
         // The last row's scale words could pass the end of the buffer, so it counts as an edge.
         first_edge_k_block_(rows_ > tiles * kWarpRows ? row_bytes() / kRowBytes : 0),
         k_block_(k_block) {
-    const Operand& weights = layer.parts[part].rhs;
-    const int64_t first = weights.first_scale(batch, first_row >> halving()) * kScaleSize;
+    const int64_t first = first_scale_byte(batch, first_row >> halving());
     const uint32_t own_row = square() ? 0 : (lane() / 2 >> halving()) * scale_row_bytes();
-    scales_ = static_cast<const uint8_t*>(scaled().scales) + ((first + own_row) & ~3) +
-              k_block * kScaleBytes + (kScaleSize == 4 ? 0 : lane() % 2 * 4);
-    data_ = weights.row(batch, (first_row + lane() / 4 * 2) >> halving()) + column();
-    to_odd_row_ = layer.gated() ? layer.parts[1].rhs.data - layer.parts[0].rhs.data : row_bytes();
+    scales_ = own_scales() + ((first + own_row) & ~3) + k_block * kScaleBytes +
+              (kScaleSize == 4 ? 0 : lane() % 2 * 4);
+    const uint32_t top = (first_row + lane() / 4 * 2) >> halving();
+    data_ =
+        weights.data[part] + (int64_t(batch) * weights.rows[part] + top) * row_bytes() + column();
 #pragma unroll
     for (int odd = 0; odd < 2; ++odd) {
       const uint32_t row = lane() / 4 * 2 + odd;
@@ -76,8 +78,7 @@ class KBlockReader {
       copy(target, data, [&](int odd, int offset) {
         return int(top + lane() / 4 * 2) + odd < rows_ && column() + offset < row_bytes();
       });
-      const uint8_t* end = static_cast<const uint8_t*>(scaled().scales) +
-                           scaled().first_scale(batch_ + 1, 0) * kScaleSize;
+      const uint8_t* end = own_scales() + first_scale_byte(batch_ + 1, 0);
       const int size = min(max(end - scales, int64_t{0}), int64_t{4});
       ptx::cp_async_prefetching<4>(&target.scales[0][0] + 4 * lane(), scales, size);
     }
@@ -113,16 +114,20 @@ class KBlockReader {
 
  private:
   __device__ static uint32_t lane() { return threadIdx.x % 32; }
-  __device__ int halving() const { return layer_.gated(); }  // A shift from rows to a weight's.
-  __device__ uint32_t row_bytes() const { return layer_.parts[0].rhs.row_bytes; }
-  __device__ uint32_t scale_row_bytes() const {
-    return layer_.parts[0].rhs.scale_columns * kScaleSize;
-  }
-  __device__ bool square() const { return !kMx && layer_.parts[0].rhs.encoding.block_rows != 1; }
+  __device__ int halving() const { return weights_.halving; }
+  __device__ uint32_t row_bytes() const { return weights_.row_bytes; }
+  __device__ uint32_t scale_row_bytes() const { return weights_.scale_row_bytes; }
+  __device__ bool square() const { return !kMx && weights_.square; }
 
-  // The weight whose scales this lane copies: two lanes take each row.
-  __device__ const Operand& scaled() const {
-    return layer_.parts[layer_.gated() ? lane() / 2 % 2 : part_].rhs;
+  // Those of the weight whose scales this lane copies: two lanes take each row.
+  __device__ const uint8_t* own_scales() const {
+    return weights_.scales[halving() ? lane() / 2 % 2 : part_];
+  }
+
+  __device__ int64_t first_scale_byte(int batch, uint32_t row) const {
+    const uint32_t shift = square() ? kBlockShift : 0;
+    const uint32_t scale_rows = ((weights_.rows[part_] - 1) >> shift) + 1;
+    return (int64_t(batch) * scale_rows + (row >> shift)) * scale_row_bytes();
   }
 
   __device__ uint32_t column() const { return k_block_ * kRowBytes + lane() % 4 * 16; }
@@ -140,18 +145,17 @@ class KBlockReader {
                                              : first + own >= kRowBytes;
       const int offset = first - odd * kRowBytes;
       ptx::cp_async_prefetching<16>(&target.data[odd][lane() / 4][own + offset],
-                                    data + odd * to_odd_row_ + offset,
+                                    data + odd * weights_.to_odd_row + offset,
                                     inside(odd, offset) ? 16 : 0);
     }
   }
 
-  const Layer& layer_;
+  const WeightsDigest& weights_;
   const int part_, batch_, rows_;
   const uint32_t first_in_block_;
   const int first_edge_k_block_;
   int k_block_;
   const uint8_t *data_, *scales_;
-  int64_t to_odd_row_;
   uint32_t scale_starts_[2];
 };
 

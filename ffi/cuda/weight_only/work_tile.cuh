@@ -1,7 +1,7 @@
 // A CTA's share of a weight-only product.
 #pragma once
 
-#include "cuda/common/launchers.h"
+#include "cuda/weight_only/digest.h"
 
 namespace jaxmma {
 
@@ -19,11 +19,11 @@ struct WorkTile {
   // CTAs are numbered by [split, batch, block of rows, block of tokens], so that those that read
   // the same weights run together.
   __device__ __forceinline__ static WorkTile dense(const WeightProduct& product,
-                                                   uint32_t row_blocks, uint32_t token_blocks,
-                                                   uint32_t width) {
-    const uint32_t k_blocks = ceil_div(product.k, kBlockK);
+                                                   const TokensDigest& tokens, uint32_t row_blocks,
+                                                   uint32_t token_blocks, uint32_t width) {
+    const uint32_t k_blocks = ceil_div(tokens.k, kBlockK);
     if (__builtin_expect(gridDim.x == row_blocks, true))
-      return {0, 0, 0, blockIdx.x, 0, 0, product.activations.rows, 0, int(k_blocks)};
+      return {0, 0, 0, blockIdx.x, 0, 0, tokens.rows, 0, int(k_blocks)};
     uint32_t rest = blockIdx.x;
     const uint32_t token_block = split_off(rest, token_blocks),
                    row_block = split_off(rest, row_blocks);
