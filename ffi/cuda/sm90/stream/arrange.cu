@@ -56,26 +56,42 @@ __device__ __forceinline__ void mark_sums_absent(const Problem& problem, uint32_
 }
 
 template <class Known>
-__global__ void __launch_bounds__(kArrangeThreads, Known::kUsual ? 5 : 4)
-    arrange_kernel(const __grid_constant__ Arguments arguments,
-                   const __grid_constant__ Division division) {
+__device__ __forceinline__ void arrange(const Arguments& arguments, const Division& division,
+                                        uint32_t number) {
   const Problem& problem = arguments.problem;
   const uint32_t warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);
-  const uint32_t token_cta = blockIdx.x - division.scale_ctas;
-  grid_dependency_wait();
-  if (!problem.layer.condition.holds()) return;
-  if (blockIdx.x < division.scale_ctas) {
-    ScaleRow(problem, division.scales, blockIdx.x * division.scales.cta_rows()).arrange();
+  const uint32_t token_cta = number - division.scale_ctas;
+  if (number < division.scale_ctas) {
+    ScaleRow(problem, division.scales, number * division.scales.cta_rows()).arrange();
   } else if (token_cta < division.token_ctas) {
-    const uint32_t number = token_cta * kWarps + warp, slot = number / division.token_warps;
+    const uint32_t own = token_cta * kWarps + warp, slot = own / division.token_warps;
     const Token<Known> token(problem, slot);
     if (!token.is_spare())
-      token.arrange((number - slot * division.token_warps) * 32, division.token_warps * 32);
+      token.arrange((own - slot * division.token_warps) * 32, division.token_warps * 32);
   } else {
     const uint32_t cta = token_cta - division.token_ctas;
     if (problem.tiling.splits > 1) mark_sums_absent(problem, cta);
     if (threadIdx.x == 32 && !problem.groups) prefetch_weights(arguments, cta);
   }
+}
+
+template <class Known>
+__global__ void __launch_bounds__(kArrangeThreads, Known::kUsual ? 5 : 4)
+    arrange_kernel(const __grid_constant__ Arguments arguments,
+                   const __grid_constant__ Division division) {
+  grid_dependency_wait();
+  arrange<Known>(arguments, division, blockIdx.x);
+}
+
+// A layer's condition seldom holds, and a small grid is quicker to find that out.
+__global__ void __launch_bounds__(kArrangeThreads, 2)
+    arrange_if_kernel(const __grid_constant__ Arguments arguments,
+                      const __grid_constant__ Division division, uint32_t count) {
+  grid_dependency_wait();
+  if (!arguments.problem.layer.condition.holds()) return;
+#pragma unroll 1
+  for (uint32_t number = blockIdx.x; number < count; number += gridDim.x)
+    arrange<AnyTokens>(arguments, division, number);
 }
 
 // Calls `function` with what can be known of the activations at compile time.
@@ -128,6 +144,10 @@ cudaError_t launch_arrange(const Arguments& arguments, cudaStream_t stream) {
   const int64_t token_ctas = slots * warps / kWarps;
   const Division division{uint32_t(scale_ctas), scales, uint32_t(token_ctas), uint32_t(warps)};
   const Grid grid{scale_ctas + token_ctas + arguments.ctas, kArrangeThreads};
+  if (problem.layer.condition.flag) {
+    return jaxmma::launch<arrange_if_kernel>({2 * kMostCtas, kArrangeThreads}, stream, arguments,
+                                             division, uint32_t(grid.blocks));
+  }
   return with_known_tokens(problem, [&](auto known) {
     return jaxmma::launch<arrange_kernel<decltype(known)>>(grid, stream, arguments, division);
   });
