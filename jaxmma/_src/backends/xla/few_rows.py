@@ -16,6 +16,7 @@ from jaxmma._src.core.product import Product
 
 MOST_ROWS = 32  # The program has a slice for each.
 _SLOWER_ON_CPU = 4  # There, a row takes about as long as transposing its expert.
+_SUMS_AT_ONCE, _LONG_PIECE = 2**15, 2**10
 SUMMARY = "multiplies each row by its own expert, which it reads in place"
 
 
@@ -34,8 +35,20 @@ def sum_along_k(product: Product) -> jax.Array:
     """For a GPU: XLA makes one kernel of all the slices, multiplications and sums."""
     owner, experts = _experts(product)
     rows = product.lhs.data[0, :, None].astype(jnp.float32)
-    sums = jnp.sum(rows * jnp.concatenate(experts).astype(jnp.float32), 2)
-    return _in_groups(product, owner, sums[None])
+    terms = rows * jnp.concatenate(experts).astype(jnp.float32)
+    count, n, k = terms.shape
+    if product.rhs.mn_major and (pieces := _pieces(count * n, k)) > 1:
+        # The barrier keeps XLA from joining the two sums again.
+        terms = lax.optimization_barrier(terms.mT.reshape(count, pieces, -1, n).sum(2)).mT
+    return _in_groups(product, owner, terms.sum(2)[None])
+
+
+def _pieces(sums: int, k: int) -> int:
+    """Of K. XLA gives one CTA all the terms of a strip of sums, and few strips leave SMs idle."""
+    pieces = 1
+    while pieces * sums < _SUMS_AT_ONCE and k % (2 * pieces) == 0 and k > pieces * _LONG_PIECE:
+        pieces *= 2
+    return pieces
 
 
 def row_by_row(product: Product, dense: Callable[[Product], jax.Array]) -> jax.Array:
