@@ -15,7 +15,7 @@ from jax import lax
 import jaxmma
 from benchmarks import pallas
 from benchmarks.data import Matrix, compiled, once
-from benchmarks.harness import Contender, Loader, Program
+from benchmarks.harness import TURN_SECONDS, Contender, Loader, Program
 from benchmarks.products import BASELINE
 from benchmarks.training import peak_bytes
 
@@ -25,6 +25,7 @@ Multiply = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
 
 _MOST_CALLS = 16
 _CHECKED_TOKENS = 16
+_LONG_TURN = 0.3  # Seconds. At its power limit, the card takes a tenth of one to settle its clock.
 # How far rounding takes a layer and its gradients from float32's, with room to spare.
 _TOLERANCE, _RECIPE_TOLERANCE = 0.02, 0.12
 
@@ -228,6 +229,7 @@ def contender(job: Job, row: Row) -> Contender:
         _RECIPE_TOLERANCE if row.recipe else _TOLERANCE,
         passes * 6 * job.rows * job.width * job.hidden,
         int(passes * (used * sum(matrix.nbytes for matrix in matrices) + 2 * tokens.nbytes)),
+        _LONG_TURN if job.calls == 1 else TURN_SECONDS,
     )
 
 
