@@ -7,6 +7,7 @@ import jaxmma
 from jaxmma._src.backends import ffi, planner
 from jaxmma._src.backends.cpu import products as cpu_products
 from jaxmma._src.backends.cuda import (
+    fold_layer,
     layers,
     mxfp8,
     operands,
@@ -106,6 +107,8 @@ def test_the_cuda_module():
         "sm90_layer_widths": tiles.LAYER_WIDTHS,
         "sm90_mxfp8_widths": mxfp8.WIDTHS,
         "sm90_folded_row_floats": sm90._FOLDED_ROW_FLOATS,
+        "sm90_folding_tile": tiles.FOLDING,
+        "sm90_tile_depth_bytes": fold_layer._DEPTH_BYTES,
         "sm90_stream_tile": (stream_tiles.ROWS, stream_tiles.MOST_CTAS),
         "sm90_stream_widths": (
             stream_tiles.BF16_WIDTHS,

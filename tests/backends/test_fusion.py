@@ -180,8 +180,9 @@ def test_streaming(kinds):
         (STREAM, ("fp8_1x128", "mxfp4"), [(32, 1), (96, 3), (128, 2)]),
         (STREAM, ("bfloat16", "nvfp4"), [(64, 2), (192, 1), (256, 1)]),
         (TILED, W8A8, [(256, 2), (256, 1)]),
+        (FOLD, W4A8, [(256, 1)]),
     ],
-    ids=["few-mxfp4", "few-nvfp4", "W4A8", "W4A16", "tiled"],
+    ids=["few-mxfp4", "few-nvfp4", "W4A8", "W4A16", "tiled", "folded"],
 )
 def test_experts(kernel, kinds, variants):
     layer = functools.partial(Layer, kinds, 300, k=416, sizes=np.int32([9, 0, 130, 17, 100]))
@@ -234,7 +235,8 @@ def test_the_tiled_gemm(kernel, kinds, m):
 @pytest.mark.gpu
 @pytest.mark.memcheck
 @pytest.mark.parametrize("depth", [11, 12, 40, "zeros", "nan"])
-def test_folded_weights_are_exact_however_far_apart_their_scales_lie(depth):
+@pytest.mark.parametrize("as_expert", [False, True], ids=["dense", "expert"])
+def test_folded_weights_are_exact_however_far_apart_their_scales_lie(depth, as_expert):
     """Each token picks one element, so the product is the weights. One call follows another."""
     machine.require_kernel(FOLD)
     codes = np.random.default_rng(0).integers(0, 16, (264, 160), np.uint8)
@@ -246,7 +248,9 @@ def test_folded_weights_are_exact_however_far_apart_their_scales_lie(depth):
     @jax.jit
     def layer(w):
         x, bias = jnp.eye(160, dtype=jnp.bfloat16) * 448, jnp.zeros(264, jnp.bfloat16)
-        with pin_kernel(FOLD, TILES[0]):
+        with pin_kernel(FOLD, TILES[as_expert]):
+            if as_expert:
+                return jaxmma.ragged_scaled_dot(x, w[None].mT, jnp.int32([160]), recipe="fp8")
             return jaxmma.linear(x, w.mT, bias=bias, recipe="fp8")
 
     assert machine.handlers(layer.lower(usual.array()))[-1:] == [f"{FOLD}_layer"]

@@ -77,6 +77,24 @@ def test_one_token_reads_plain_experts_in_place(stored_transposed):
     assert set(axes) == {"2" if stored_transposed else "1"}
 
 
+def test_one_token_splits_a_long_k_among_more_ctas():
+    job = benchmark.Job(1, G, TOP_K, 4096, HIDDEN)
+    function, args = benchmark.traced(job, benchmark.SERVING_ROWS["no-recipe"])
+    program = compiled(function, *args)
+    assert re.search(rf"f32\[{TOP_K},4,{HIDDEN}\]\S* reduce\(", program.text)
+    assert fusions(program) <= 6 * job.calls
+
+
+@pytest.mark.parametrize(("row", "kernel"), [("w4a8", "mx_fold"), ("w8a8", "fp8")])
+def test_the_gate_of_a_prefill_quantizes_the_hidden_layer(row, kernel):
+    job = benchmark.Job(3000, 16, TOP_K, 2048, 3584)
+    function, args = benchmark.traced(job, benchmark.SERVING_ROWS[row])
+    program = compiled(function, *args)
+    products = [name for name in program.custom_calls() if name.startswith("sm90")]
+    assert len(products) == 2 and f"sm90_{kernel}_hidden" in products
+    assert quantized_sizes(program) == [job.tokens * job.width]
+
+
 def test_a_recipe_quantizes_each_token_once_and_no_idle_expert():
     assert quantized_sizes(serving(2, recipe="fp8")) == [2 * WIDTH, *[2 * TOP_K * EXPERT] * 3]
 

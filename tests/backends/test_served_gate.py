@@ -13,12 +13,17 @@ import jaxmma
 import machine
 from abstract import abstract
 from jaxmma._src.backends.debug import pin_kernel
+from jaxmma._src.ops import served_gate
 
 KERNELS = {"fp8_128x128": "sm90_fp8", "mxfp4": "sm90_mx_fold"}
 
 
 def mlp(x, weights):
     return jaxmma.mlp(x, *weights, residual=x, recipe="fp8")
+
+
+def moe(x, weights, ids):
+    return jaxmma.moe(x, *weights, ids, jnp.full(ids.shape, 0.5), recipe="fp8")
 
 
 def abstract_mlp(format, tokens, hidden=8192):
@@ -46,6 +51,36 @@ def test_it_rounds_as_the_quantizer_does(format, depth):
     assert f"{kernel}_hidden" in machine.handlers(fused)
     assert np.isfinite(np.float32(expected)).sum() == 300 * 256
     np.testing.assert_array_equal(np.float32(fused.compile()(x, weights)), np.float32(expected))
+
+
+@pytest.mark.gpu
+@pytest.mark.memcheck
+@pytest.mark.parametrize(
+    ("format", "depth"), [("fp8_128x128", 0), ("mxfp4", 0), ("mxfp4", 30)], ids=str
+)
+def test_experts_round_as_the_quantizer_does(format, depth, monkeypatch):
+    """One expert is idle, and some choices name none."""
+    kernel, shapes = KERNELS[format], [(4, 256, 336), (4, 256, 336), (4, 336, 256)]
+    machine.require_kernel(kernel)
+    x = families.gaussian((301, 256)).astype(jnp.bfloat16)
+    weights = [families.gaussian(shape, i + 1) / 16 for i, shape in enumerate(shapes)]
+    weights[1][3, :32] *= 2.0**-depth
+    weights = [jaxmma.quantize(w, format, axis=1) for w in weights]
+    ids = np.random.default_rng(0).choice(np.int32([0, 0, 2, 3, 3, 3, -1]), (301, 2))
+
+    def lowered():
+        jax.clear_caches()
+        with pin_kernel(kernel, (256, 1)):
+            return jax.jit(moe).lower(x, weights, ids)
+
+    fused = lowered()
+    monkeypatch.setattr(served_gate, "_MOST_STREAMED", len(x))
+    apart = lowered()
+    jax.clear_caches()
+    assert [f"{kernel}_hidden" in machine.handlers(each) for each in (fused, apart)] == [1, 0]
+    found, expected = (np.float32(each.compile()(x, weights, ids)) for each in (fused, apart))
+    assert np.isfinite(expected).all() and expected.any()
+    np.testing.assert_array_equal(found, expected)
 
 
 @pytest.mark.parametrize("format", KERNELS)

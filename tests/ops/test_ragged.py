@@ -14,8 +14,13 @@ from abstract import abstract
 from groups import Problem, awkward_sizes
 from jaxmma import ragged_scaled_dot
 from jaxmma._src.backends import debug
+from jaxmma._src.backends.cuda import sm90
+from jaxmma._src.backends.xla import few_rows
+from jaxmma._src.core.groups import Groups
+from jaxmma._src.core.operand import Operand
+from jaxmma._src.core.product import Product, Tolerance
 from jaxmma.diagnostics import count_rescues
-from problems import assert_none, case_id
+from problems import HIGHEST, assert_none, case_id
 
 
 @pytest.mark.memcheck
@@ -23,6 +28,7 @@ from problems import assert_none, case_id
     ("kinds", "dtype", "n"),
     [
         (("fp8_1x128", "fp8_128x128"), "bfloat16", 264),
+        (("fp8_1x128", "mxfp4"), "float16", 328),
         (("fp8_128x128", "fp8_1x128"), "float32", 131),
         (("fp8_row", "fp8_tensor"), "float16", 131),
         (("mxfp8", "mxfp6_e2m3"), "bfloat16", 136),
@@ -57,6 +63,7 @@ def test_the_highest_precision(kinds):
     [
         ("fp8_1x128", "fp8_128x128"),
         ("fp8_1x128", "fp8_1x128"),
+        ("fp8_1x128", "mxfp4"),
         ("mxfp8", "mxfp4"),
         ("bfloat16", "nvfp4"),
     ],
@@ -73,6 +80,28 @@ def test_every_tiling_over_several_waves(kinds):
 @pytest.mark.parametrize("kinds", [("mxfp8", "mxfp8"), ("fp8_1x128", "fp8_128x128")], ids=case_id)
 def test_the_families_of_the_contract(kinds, family):
     Problem.drawn(kinds, (3, 400, 136, 2880), family).check({"": np.int32([129, 0, 250])})
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", families.FAMILIES)
+def test_experts_that_are_folded_in_stages_meet_the_contract(family):
+    machine.require_kernel("sm90_mx_fold")
+    problem = Problem.drawn(("fp8_1x128", "mxfp4"), (3, 400, 136, 2880), family, dtype="bfloat16")
+    assert sm90.folds_stages(problem.product)
+    sizes = np.int32([129, 0, 250])
+    out = problem.run(sizes, "sm90_mx_fold")
+    assert_none({"": groups.by_group(out, problem.reference(sizes), problem.bound, sizes)})
+
+
+@pytest.mark.parametrize("k", [1024, 1026, 2049, 4096])
+@pytest.mark.parametrize("mn_major", [False, True])
+def test_few_rows_sum_along_k_whole_or_in_pieces(k, mn_major):
+    problem, sizes = Problem.drawn(("bfloat16", "bfloat16"), (6, 5, 24, k)), [0, 2, 0, 1, 1, 0]
+    experts = Operand(problem.rhs.value.mT, mn_major=mn_major)
+    rows, own = Operand(problem.lhs.value[None]), Groups(np.int32(sizes), 5)
+    product = Product(rows, experts, Tolerance.LOOSE, np.dtype("float32"), own)
+    (out,) = jax.jit(few_rows.sum_along_k)(product)
+    assert_none({"": groups.by_group(out, problem.reference(sizes), HIGHEST, sizes)})
 
 
 @pytest.mark.gpu

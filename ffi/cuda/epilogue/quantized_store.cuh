@@ -13,7 +13,7 @@ using BlockSums = Accumulators<1, kBlockK>;
 // Gives the codes and scales that the quantizer gives for the result in bfloat16. Sums past its
 // last column must be zeros, and its rows whole chunks.
 __device__ __forceinline__ void store_quantized(const BlockSums& sums, const Layer& layer,
-                                                Origin origin) {
+                                                Origin origin, uint32_t end_row) {
   constexpr int kChunks = BlockSums::kPerBand / 2 / kChunk;  // A lane's, in each of its rows.
   const Matrices& out = layer.parts[0].out;
   const uint32_t lane = threadIdx.x % 4, columns = out.columns;
@@ -33,7 +33,7 @@ __device__ __forceinline__ void store_quantized(const BlockSums& sums, const Lay
 
     const uint32_t row = origin.row + BlockSums::row(0, 2 * half);
     const int64_t place = int64_t(origin.batch) * out.rows + row;
-    const bool inside = row < uint32_t(out.rows);
+    const bool inside = row < end_row;
     float scale;
 #pragma unroll
     for (int i = 0; i < kChunks; ++i) {

@@ -35,9 +35,9 @@ struct Quantizing {
         [&](LayerCall call, auto... own) {
           Reader reader;
           const Matrices& out = call.layer.parts[0].out;
-          reader.require(call.layer.gated() && !call.groups && out.element == Element::kBfloat16 &&
-                             out.columns % 16 == 0,
-                         "a quantized result", "must be a dense gate's, in whole vectors");
+          reader.require(
+              call.layer.gated() && out.element == Element::kBfloat16 && out.columns % 16 == 0,
+              "a quantized result", "must be a gate's, in whole vectors");
           call.layer.quantized = {
               reader.array<uint8_t>("codes", *codes, ffi::U8, {out.batch, out.rows, out.columns}),
               reader.array<float>("scales", *scales, ffi::F32,

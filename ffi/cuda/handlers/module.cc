@@ -8,7 +8,7 @@
 #include "cuda/sm100/gemm_list.h"
 #include "cuda/sm120/tile.h"
 #include "cuda/sm80/bf16_gemm.h"
-#include "cuda/sm90/stream/problem.h"
+#include "cuda/sm90/tile_fold.h"
 
 namespace nb = nanobind;
 
@@ -48,6 +48,8 @@ nb::dict cuda_facts() {
   facts["sm90_mxfp8_widths"] = to_tuple(sm90::MxWidths{});
   facts["sm90_layer_widths"] = to_tuple(sm90::LayerWidths{});
   facts["sm90_folded_row_floats"] = sm90::kFoldedRowFloats;
+  facts["sm90_folding_tile"] = nb::make_tuple(sm90::kFoldingTile.width, sm90::kFoldingTile.cluster);
+  facts["sm90_tile_depth_bytes"] = sm90::kTileDepthWords * sizeof(uint32_t);
   facts["sm90_stream_tile"] = nb::make_tuple(sm90::stream::kRows, sm90::stream::kMostCtas);
   facts["sm90_stream_widths"] = nb::make_tuple(to_tuple(sm90::stream::Bf16Widths{}),
                                                to_tuple(sm90::stream::Bf16WidthsForFp4{}),

@@ -166,10 +166,13 @@ ffi::Error fold_layer(const LayerCall& call, sm90::Tiling tile, Tiling tiling) {
   constexpr EncodingAttribute kAsTheyAre{int(Element::kE4M3), int(ScaleType::kNone), 1, 1};
   Reader reader;
   const WeightProduct product = read_weight_product(reader, call);
-  const FoldedLayer folded(call.workspace.untyped_data(), call.layer);
-  Problem exact{product, {}, {}, tiling, {}, {}, 0, call.layer};
-  reader.require(!call.groups && exact.folds() && product.weights.encoding.block_rows == 1,
-                 "the weights", "must be dense MXFP4");
+  const FoldedLayer folded(call.workspace.untyped_data(), call.layer, call.groups);
+  Problem exact{product, call.groups, {}, tiling, {}, {}, 0, call.layer};
+  reader.require(exact.folds() && product.weights.encoding.block_rows == 1, "the weights",
+                 "must be MXFP4");
+  reader.require(
+      !call.groups || (tile.width == kFoldingTile.width && tile.cluster == kFoldingTile.cluster),
+      "the tile", "has no grouped variant");
   check_fp8_layer(reader, folded.layer);
   read_problem(reader, exact, kAsTheyAre, false, call.workspace, folded.bytes);
   return reader.ok() ? to_error(launch_folded_layer(folded, tile, exact, call.stream))

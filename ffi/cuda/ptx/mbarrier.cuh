@@ -54,6 +54,13 @@ __device__ __forceinline__ void fence_proxy_async() {
   cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
 }
 
+// True in one lane of a whole warp. Unlike a test of the lane, it leaves the warp's state uniform.
+__device__ __forceinline__ bool elect_one() {
+  uint32_t elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, -1; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
+
 // Named barriers, for some of a CTA's threads. Number 0 is that of __syncthreads.
 __device__ __forceinline__ void bar_sync(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");

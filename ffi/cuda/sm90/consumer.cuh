@@ -113,8 +113,8 @@ class Consumer {
     if constexpr (Config::kWidth == kGatedWidth) {
       if (layer.gated()) {
         const BlockSums hidden = apply_gate(total, layer, origin);
-        const bool quantizes = !kMx && !Config::kGrouped && layer.quantized.codes;
-        return quantizes ? store_quantized(hidden, layer, origin)
+        const bool quantizes = !kMx && layer.quantized.codes;
+        return quantizes ? store_quantized(hidden, layer, origin, origin.end_row)
                          : store.store(arguments_, hidden, origin);
       }
     }

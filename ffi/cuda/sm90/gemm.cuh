@@ -8,11 +8,12 @@
 #include "cuda/sm90/consumer.cuh"
 #include "cuda/sm90/eviction.cuh"
 #include "cuda/sm90/producer.cuh"
+#include "cuda/sm90/stage_fold.cuh"
 
 namespace jaxmma::sm90 {
 
 template <class Config>
-__global__ void __launch_bounds__(kGemmThreads, 1)
+__global__ void __launch_bounds__(Config::kThreads, 1)
     gemm_kernel(const __grid_constant__ GemmArguments<Config> arguments) {
   auto& shared = shared_storage<typename Config::Storage>();
   const int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);
@@ -20,7 +21,10 @@ __global__ void __launch_bounds__(kGemmThreads, 1)
     ptx::prefetch_tensormap(arguments.maps[0].lhs);
     ptx::prefetch_tensormap(arguments.maps[0].rhs);
     for (int stage = 0; stage < Config::kStages; ++stage) {
-      shared.full[stage].initialize(1);
+      shared.full[stage].initialize(Config::kFolds ? 1 + kFoldWarps : 1);
+      if constexpr (Config::kFolds) {
+        for (PackedRows& rows : shared.packed[stage]) rows.landed.initialize(1);
+      }
       shared.empty[stage].initialize(kConsumerWarps * arguments.cluster);
     }
     ptx::fence_proxy_async();
@@ -28,9 +32,15 @@ __global__ void __launch_bounds__(kGemmThreads, 1)
   ptx::cluster_sync();
   grid_dependency_wait();
 
-  if (warp >= kConsumerWarps) {
+  if (Config::kFolds && warp >= kConsumerWarps + 4) {
+    if constexpr (Config::kFolds) fold_stages<Config>(arguments, shared, warp % 4);
+  } else if (warp >= kConsumerWarps) {
     ptx::setmaxnreg_dec<Config::kProducerRegisters>();
-    if (threadIdx.x == 32 * kConsumerWarps) produce<Config>(arguments, shared);
+    if constexpr (Config::kFolds) {
+      produce_packed<Config>(arguments, shared, warp % 4);
+    } else if (threadIdx.x == 32 * kConsumerWarps) {
+      produce<Config>(arguments, shared);
+    }
   } else {
     ptx::setmaxnreg_inc<Config::kConsumerRegisters>();
     Consumer<Config>(arguments, shared, warp).run();
@@ -63,11 +73,15 @@ cudaError_t describe_part(const Product& product, const Groups& groups, bool tra
   } else {
     JAXMMA_TRY(describe(&maps.lhs, product.lhs, lhs_matrices(out, groups), kTileRows));
     const int matrices = rhs_matrices(out, groups);
-    JAXMMA_TRY(Config::Input::kMnMajorRhs
-                   ? ptx::encode_tensor_map(&maps.rhs, rhs.data,
-                                            {2, matrices, product.k, rhs.rows, rhs.row_bytes},
-                                            kSquare)
-                   : describe(&maps.rhs, rhs, matrices, Config::kWidth / 2));
+    if constexpr (Config::Input::kMnMajorRhs) {
+      const ptx::TensorShape shape{2, matrices, product.k, rhs.rows, rhs.row_bytes};
+      JAXMMA_TRY(ptx::encode_tensor_map(&maps.rhs, rhs.data, shape, kSquare));
+    } else if constexpr (Config::kFolds) {
+      const ptx::TensorShape shape{1, matrices, rhs.rows, ceil_div(product.k, 2), rhs.row_bytes};
+      JAXMMA_TRY(ptx::encode_tensor_map(&maps.rhs, rhs.data, shape, kFoldRows, kStepBytes / 2));
+    } else {
+      JAXMMA_TRY(describe(&maps.rhs, rhs, matrices, Config::kWidth / 2));
+    }
   }
   maps.steps = ceil_div(int64_t(product.k) * kBytes, kStepBytes);
   maps.transposed = transposed;
@@ -85,7 +99,7 @@ cudaError_t describe_part(const Product& product, const Groups& groups, bool tra
 
 template <class Config>
 cudaError_t launch_gemm(const Layer& layer, const Groups& groups, Tiling tiling,
-                        cudaStream_t stream, const PreparedScales<Config::kPromotion>& scales) {
+                        cudaStream_t stream, const typename Config::Prepared& scales) {
   GemmArguments<Config> arguments{
       {}, scales, Scheduler(layer, groups, tiling), tiling.cluster, layer};
   arguments.eviction = weights_eviction(layer.parts[0].out.rows, groups);
@@ -98,7 +112,7 @@ cudaError_t launch_gemm(const Layer& layer, const Groups& groups, Tiling tiling,
   int sms;
   JAXMMA_TRY(count_sms(&sms));
   const int64_t clusters = std::min<int64_t>(tiles, std::max(sms / tiling.cluster, 1));
-  const Grid grid{clusters * tiling.cluster, kGemmThreads, sizeof(typename Config::Storage),
+  const Grid grid{clusters * tiling.cluster, Config::kThreads, sizeof(typename Config::Storage),
                   tiling.cluster};
   return launch<gemm_kernel<Config>>(grid, stream, arguments);
 }

@@ -1,17 +1,21 @@
 // The shapes, arguments and shared memory of the Hopper GEMM.
 #pragma once
 
+#include <variant>
+
 #include "cuda/common/accumulators.cuh"
 #include "cuda/ptx/tma.cuh"
 #include "cuda/ptx/wgmma.cuh"
 #include "cuda/sm90/mx_scales.h"
 #include "cuda/sm90/scheduler.cuh"
+#include "cuda/sm90/tile_fold.h"
 
 namespace jaxmma::sm90 {
 
 template <int kElementBytes, ptx::Major kLhs = ptx::Major::kK, ptx::Major kRhs = ptx::Major::kK>
 struct Inputs {
   static constexpr int kBytes = kElementBytes;
+  static constexpr bool kFoldsRhs = false;
   static constexpr bool kMnMajorLhs = kLhs == ptx::Major::kMn,
                         kMnMajorRhs = kRhs == ptx::Major::kMn;
   using LhsTile = ptx::Descriptor<kLhs>;
@@ -19,6 +23,10 @@ struct Inputs {
 };
 
 struct Fp8 : Inputs<1> {};
+// A fourth warpgroup turns rhs into e4m3.
+struct Fp8ByMxfp4 : Inputs<1> {
+  static constexpr bool kFoldsRhs = true;
+};
 struct Bf16 : Inputs<2> {};
 // Rows times experts of [K, N].
 struct Bf16Experts : Inputs<2, ptx::Major::kK, ptx::Major::kMn> {};
@@ -46,11 +54,17 @@ constexpr int kStepBytes = 128;
 constexpr int kSquare = 64;  // An MN-major operand is loaded in squares, one step long.
 constexpr int kStoreWidth = 64;
 constexpr int kConsumerWarps = kTileRows / 16;
-constexpr int kGemmThreads = 32 * kConsumerWarps + 128;
 constexpr int kMaxSharedBytes = 227 * 1024;
 
 // Each consumer warp stores through two buffers of 16 rows by kStoreWidth 16-bit values.
 using StoreBuffers = uint4[2][16 * 8];
+
+// What goes with one warp's rows of a stage until it has folded them.
+struct alignas(16) PackedRows {
+  uint32_t depths[32];
+  ptx::Mbarrier landed;
+};
+constexpr int kFoldWarps = 4;
 
 template <class InputType, int kTileColumns, Promotion kPromotionKind, Work kWork>
 struct GemmConfig {
@@ -68,9 +82,14 @@ struct GemmConfig {
   static constexpr bool kMayTranspose = kSquareScales && !kLayer;
   static_assert(kWidth % kStoreWidth == 0);
 
+  static constexpr bool kFolds = Input::kFoldsRhs;
+  static constexpr int kThreads = 32 * kConsumerWarps + (kFolds ? 256 : 128);
+  using Prepared = std::conditional_t<kFolds, TileDepths, PreparedScales<kPromotion>>;
+
   // A layer's producer has more to keep track of, and a narrow tile's consumers can spare it.
-  static constexpr int kConsumerRegisters = kLayer && kWidth < kGatedWidth ? 232 : 240;
-  static constexpr int kProducerRegisters = 504 - 2 * kConsumerRegisters;
+  static constexpr int kProducerRegisters = kLayer && kWidth < kGatedWidth ? 40 : 24;
+  static constexpr int kFoldRegisters = kFolds ? 40 : 0;
+  static constexpr int kConsumerRegisters = (512 - kProducerRegisters - kFoldRegisters) / 16 * 8;
 
   static constexpr int kStageBytes = (kTileRows + kWidth) * kStepBytes;
   static constexpr int kColumnScaleCount = kPromotion == Promotion::kColumnScales ? kWidth : 4;
@@ -85,6 +104,7 @@ struct GemmConfig {
     float4 column_scales[kStages][kColumnScaleCount / 4];
     ptx::Mbarrier full[kStages];
     ptx::Mbarrier empty[kStages];
+    std::conditional_t<kFolds, PackedRows[kStages][kFoldWarps], std::monostate> packed;
   };
   static_assert(sizeof(Storage) <= kMaxSharedBytes && kStages >= 4);
 };
@@ -102,11 +122,14 @@ struct PartMaps {
 template <class Config>
 struct GemmArguments {
   PartMaps maps[Config::kLayer ? kMostParts : 1];
-  PreparedScales<Config::kPromotion> scales;
+  typename Config::Prepared scales;
   Scheduler scheduler;
   int cluster;
   Layer layer;             // Of one product with no epilogue, unless the work is a layer.
   ptx::Eviction eviction;  // Of rhs.
+
+  // The other CTAs in a cluster: one or none.
+  __device__ int partners() const { return Config::kFolds ? 0 : cluster - 1; }
 
   __device__ bool gated() const {
     return Config::kLayer && Config::kWidth == kGatedWidth && layer.gated();
@@ -145,9 +168,9 @@ struct Worker {
   uint32_t end;
 
   __device__ explicit Worker(const GemmArguments<Config>& arguments)
-      : rank(blockIdx.x & (arguments.cluster - 1)),
-        first(blockIdx.x >> (arguments.cluster - 1)),
-        stride(gridDim.x >> (arguments.cluster - 1)),
+      : rank(blockIdx.x & arguments.partners()),
+        first(blockIdx.x >> arguments.partners()),
+        stride(gridDim.x >> arguments.partners()),
         end(Config::kLayer && !arguments.layer.condition.holds()
                 ? 0
                 : arguments.scheduler.template count<Config::kGrouped>()) {}

@@ -8,7 +8,6 @@ namespace jaxmma::sm90 {
 namespace {
 
 constexpr int kMxBlock = kBlockK / stream::kRunsPerBlock;
-constexpr int kZeros = -1;  // In place of the scale byte of a chunk that any scale suits.
 
 // A CTA takes a tile.
 __global__ void __launch_bounds__(kStagedThreads)
@@ -29,8 +28,7 @@ __global__ void __launch_bounds__(kStagedThreads)
   }
 #pragma unroll
   for (int i = 0; i < kChunksPerThread; ++i) {
-    const bool zeros = ((chunks[i].words[0] | chunks[i].words[1]) & 0x77777777) == 0;
-    if (zeros && bytes[i] != 255) bytes[i] = kZeros;
+    bytes[i] = counted_byte(bytes[i], has_magnitude(chunks[i].words[0] | chunks[i].words[1]));
     top = max(top, bytes[i]);
   }
   top = int(cta_maximum<kStagedThreads>(float(top), per_warp));
@@ -39,19 +37,29 @@ __global__ void __launch_bounds__(kStagedThreads)
 #pragma unroll
   for (int i = 0; i < kChunksPerThread; ++i) {
     if (place.row(i) >= source.rows) continue;
-    const int down = bytes[i] == kZeros ? 0 : top - bytes[i];
-    const stream::FoldTable table(down);
-    const uint2 low = table.look_up(chunks[i].words[0]), high = table.look_up(chunks[i].words[1]);
+    const int down = fold_depth(top, bytes[i]);
     auto* row = const_cast<uint8_t*>(target.row(place.batch, place.row(i)));
-    *reinterpret_cast<uint4*>(row + place.k()) = {low.x, low.y, high.x, high.y};
+    *reinterpret_cast<uint4*>(row + place.k()) =
+        stream::FoldTable(down).look_up(chunks[i].words[0], chunks[i].words[1]);
     loses |= down >= stream::kWindow;
   }
   if (loses) *inexact = 1;
   // The CTAs are numbered as the scales are.
-  if (threadIdx.x == 0) {
-    static_cast<float*>(const_cast<void*>(target.scales))[blockIdx.x] =
-        decode_e8m0(top) * (1 / stream::kFoldGain);
+  if (threadIdx.x == 0)
+    static_cast<float*>(const_cast<void*>(target.scales))[blockIdx.x] = folded_scale(top);
+}
+
+cudaError_t fold_and_multiply(const FoldedLayer& folded, const Layer& layer, Tiling tiling,
+                              cudaStream_t stream) {
+  // The product starts with the first weight, so that is written last, and found in L2.
+  for (int i = layer.count - 1; i >= 0; --i) {
+    const Product &source = layer.parts[i], &target = folded.layer.parts[i];
+    const int64_t tiles =
+        int64_t(target.out.batch) * target.rhs.scale_rows * target.rhs.scale_columns;
+    JAXMMA_TRY(jaxmma::launch<tile_fold_kernel>({tiles, kStagedThreads}, stream, source.rhs,
+                                                target.rhs, source.k, folded.inexact));
   }
+  return launch_fp8_layer(folded.layer, {}, tiling, stream);
 }
 
 constexpr int kQuantizingWarps = 8;
@@ -72,7 +80,7 @@ __global__ void __launch_bounds__(32 * kQuantizingWarps)
     BlockSums sums;
     for (float& sum : sums.values[0]) sum = -0.0f;  // Adding to that keeps a zero's sign.
     add_array(sums, static_cast<const uint16_t*>(out.data) + first, out.columns, out, origin);
-    store_quantized(sums, layer, origin);
+    store_quantized(sums, layer, origin, out.rows);
   }
 }
 
@@ -81,15 +89,8 @@ __global__ void __launch_bounds__(32 * kQuantizingWarps)
 cudaError_t launch_folded_layer(const FoldedLayer& folded, Tiling tiling, stream::Problem exact,
                                 cudaStream_t stream) {
   JAXMMA_TRY(launch_clear(folded.inexact, 1, stream));
-  // The product starts with the first weight, so that is written last, and found in L2.
-  for (int i = folded.layer.count - 1; i >= 0; --i) {
-    const Product &source = exact.layer.parts[i], &target = folded.layer.parts[i];
-    const int64_t tiles =
-        int64_t(target.out.batch) * target.rhs.scale_rows * target.rhs.scale_columns;
-    JAXMMA_TRY(jaxmma::launch<tile_fold_kernel>({tiles, kStagedThreads}, stream, source.rhs,
-                                                target.rhs, source.k, folded.inexact));
-  }
-  JAXMMA_TRY(launch_fp8_layer(folded.layer, {}, tiling, stream));
+  JAXMMA_TRY(exact.groups ? launch_folding_gemm(folded, exact.layer, exact.groups, stream)
+                          : fold_and_multiply(folded, exact.layer, tiling, stream));
   exact.layer.condition = {folded.inexact, true};
   JAXMMA_TRY(stream::launch(exact, stream));
   if (!exact.layer.quantized.codes) return cudaSuccess;

@@ -15,10 +15,8 @@ from jaxmma._src.backends.ffi import WIDE_TYPES
 from jaxmma._src.backends.xla.epilogue import apply_epilogue
 from jaxmma._src.core.array import QuantizedArray, swap_shape_if
 from jaxmma._src.core.epilogue import Epilogue
-from jaxmma._src.core.formats import has_independent_rows
-from jaxmma._src.core.groups import Groups, select_rows
+from jaxmma._src.core.groups import Groups
 from jaxmma._src.core.hidden import Hidden
-from jaxmma._src.core.operand import Operand
 from jaxmma._src.core.product import Side
 from jaxmma._src.core.recipe import Recipe, operand_formats
 from jaxmma._src.core.routing import Routing
@@ -39,8 +37,9 @@ from jaxmma._src.primitives.dot import scaled_dot_p
 from jaxmma._src.primitives.gated_dot import Output, bind_layer
 from jaxmma._src.primitives.gather import Combination, Copies
 from jaxmma._src.primitives.quantize import quantize_p
-from jaxmma._src.primitives.recipe_params import RecipeParams, Rounding
+from jaxmma._src.primitives.recipe_dot import quantized_once
 from jaxmma._src.primitives.rules import Aval, Layouts
+from jaxmma._src.primitives.served_gate import ServedGate
 
 # Copying an expert and then quantizing it moves about this many times the bytes of the latter.
 _COPYING_COST = 3
@@ -160,7 +159,7 @@ def _project(
     epilogue: Epilogue,
     options: ExpertOptions,
     layouts: Layouts,
-    source: Hidden | None = None,
+    source: Hidden | ServedGate | None = None,
     combination: Combination | None = None,
 ) -> list[Output]:
     """For weights of one family. `source` is what x was computed from."""
@@ -202,30 +201,17 @@ def _project(
         product,
         siblings=tuple(siblings),
         epilogue=epilogue,
-        source=jax.tree.map(lambda half: half[None], source),
+        source=jax.tree.map(lambda x: x[None], source) if isinstance(source, Hidden) else source,
     )
     if combination is not None:
         return [Output(bind_combined_dot(product, combination))]
     if routing is not None:
         tokens = lax.stop_gradient(x.astype(product.lhs.data.dtype))
         copies = Copies(tokens, routing, None, options.native)
-        quantized = _quantized_once(product.params, copies, groups)
+        quantized = quantized_once(product.params, copies, groups)
         product = dataclasses.replace(product, quantized_lhs=quantized, source=copies)
     outputs: list[Output] = jax.tree.map(lambda out: out[0], bind_layer(product))
     return outputs
-
-
-def _quantized_once(params: RecipeParams, copies: Copies, groups: Groups) -> Operand | None:
-    """Quantizes the tokens before they are copied, unless a scale depends on an expert's others."""
-    format = params.format(Side.LHS)
-    if format is None or not has_independent_rows(format):
-        return None
-    x, routing = copies.x[None], copies.routing
-    rounding = Rounding(format, sharing=params.sharing(x, groups, square=False))
-    tokens = params.operands_along(x, {-1: rounding}, params.layout(Side.LHS), None)
-    return select_rows(
-        tokens[-1], lambda leaf: gather.copy_tokens(routing, leaf[0], copies.native)[None]
-    )
 
 
 def _quantizes_idle_experts(w: Any, groups: Groups, recipe: str | Recipe | None) -> bool:

@@ -32,6 +32,7 @@ from jaxmma._src.ops.arguments import (
 from jaxmma._src.ops.experts import ExpertOptions, Tokens, place_experts, project_rows
 from jaxmma._src.ops.layers import Activation, check_activation, check_input, mlp_projections
 from jaxmma._src.ops.projections import Projection, projection_dtype
+from jaxmma._src.ops.served_gate import served_gate
 from jaxmma._src.primitives import gather
 from jaxmma._src.primitives.backward_order import gradients_together, weighted_sum
 from jaxmma._src.primitives.gated_dot import Output
@@ -209,6 +210,9 @@ def _layer(
         Tokens(x, routing), first, groups, ids, static.activation, function, options, inner
     )
     check_input(hidden.shape, "the hidden layer", down.w.shape, "down", has_experts=True)
+    if function is None:
+        rest = static.activation, options.recipe, hidden.dtype, routing
+        source = source or served_gate(x, projections, *rest)
     # Or XLA would put off the wgrad of down, and hold its operands meanwhile.
     hidden, w = gradients_together((hidden, down.w))
     last = Output(hidden, source), [Projection(w, None)], groups, Epilogue(), last_options, outer

@@ -11,6 +11,7 @@ from jaxmma._src.core.array import QuantizedArray
 from jaxmma._src.core.formats import Format
 from jaxmma._src.core.operand import Operand
 from jaxmma._src.core.recipe import Recipe, operand_formats
+from jaxmma._src.core.routing import Routing
 from jaxmma._src.core.weight import CONTRACTED, FREE, QuantizedWeight, weight_layout
 from jaxmma._src.mesh import explicit
 from jaxmma._src.mesh.layout import free_devices
@@ -18,7 +19,7 @@ from jaxmma._src.ops.projections import Projection
 from jaxmma._src.primitives.served_gate import ServedGate
 
 _HIDDEN_FORMAT = Format.named("fp8_1x128")
-_MOST_STREAMED = 128  # Tokens that never reach a tiled GEMM.
+_MOST_STREAMED = 96  # So few rows for each matrix never reach a tiled GEMM.
 
 
 def served_gate(
@@ -27,12 +28,14 @@ def served_gate(
     activation: object,
     recipe: str | Recipe | None,
     hidden_dtype: Any,
+    routing: Routing | None = None,
 ) -> ServedGate | None:
     """For gate, up and down. Outside a trace, the gate's own call has already run."""
     if recipe is None or not (isinstance(x, jax.core.Tracer) and isinstance(activation, str)):
         return None
     tokens = math.prod(x.shape[:-1])
-    if len(projections) != 3 or not isinstance(tokens, int) or tokens <= _MOST_STREAMED:
+    rows = tokens if routing is None else routing.choices.size // projections[0].w.shape[0]
+    if len(projections) != 3 or not isinstance(rows, int) or rows <= _MOST_STREAMED:
         return None
     weights = [_stored(projection.w) for projection in projections]
     gate, up, down = weights
@@ -46,8 +49,9 @@ def served_gate(
     )
     if not fits:
         return None
-    halves = tuple(Operand.stored(w).canonical([], [0], [1]) for w in (gate, up))
-    return ServedGate(x.reshape(1, tokens, x.shape[-1]), halves, activation)
+    axes = ([], [0], [1]) if routing is None else ([0], [1], [2])
+    halves = tuple(Operand.stored(w).canonical(*axes) for w in (gate, up))
+    return ServedGate(x.reshape(1, tokens, x.shape[-1]), halves, activation, routing)
 
 
 def _stored(w: Any) -> QuantizedArray | None:

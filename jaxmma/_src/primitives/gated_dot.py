@@ -21,13 +21,14 @@ from jaxmma._src.primitives import recipe_dot, rules
 from jaxmma._src.primitives.recipe_dot import RecipeProduct
 from jaxmma._src.primitives.recipe_tangent import bind_recipe_tangent
 from jaxmma._src.primitives.rules import Aval, Axes, MeshAxes, Tangent, Tree
+from jaxmma._src.primitives.served_gate import ServedGate
 
 
 class Output(NamedTuple):
     """A product's result and, if it is a hidden layer, what that was computed from."""
 
     value: jax.Array
-    source: Hidden | None = None
+    source: Hidden | ServedGate | None = None
 
 
 def bind_layer(product: RecipeProduct) -> list[Output]:

@@ -18,19 +18,20 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad
 
+from jaxmma._src.backends import planner
 from jaxmma._src.backends.debug import Pin
 from jaxmma._src.backends.target import Target
 from jaxmma._src.backends.xla.epilogue import apply_epilogue
 from jaxmma._src.core.epilogue import Epilogue
 from jaxmma._src.core.formats import has_independent_rows, has_local_scales
-from jaxmma._src.core.groups import Groups
+from jaxmma._src.core.groups import Groups, select_rows
 from jaxmma._src.core.hadamard import Unrotated
 from jaxmma._src.core.hidden import Hidden
 from jaxmma._src.core.operand import Operand
 from jaxmma._src.core.product import Pending, Product, Side
 from jaxmma._src.mesh import explicit
 from jaxmma._src.primitives import batching, dot, joining, rules
-from jaxmma._src.primitives.gather import Copies
+from jaxmma._src.primitives.gather import Copies, copy_tokens
 from jaxmma._src.primitives.recipe_params import RecipeParams, Rounding, longest_block
 from jaxmma._src.primitives.recipe_tangent import LinearMap, Saved, bind_recipe_tangent
 from jaxmma._src.primitives.rules import Aval, Axes, Layouts, MeshAxes, Tangent, Tree
@@ -147,6 +148,17 @@ def _quantized(
     return given or along[k], along.get(rows, operand)
 
 
+def quantized_once(params: RecipeParams, copies: Copies, groups: Groups) -> Operand | None:
+    """Quantizes the tokens before they are copied, unless a scale depends on an expert's others."""
+    format = params.format(Side.LHS)
+    if format is None or not has_independent_rows(format):
+        return None
+    x, routing = copies.x[None], copies.routing
+    rounding = Rounding(format, sharing=params.sharing(x, groups, square=False))
+    tokens = params.operands_along(x, {-1: rounding}, params.layout(Side.LHS), None)
+    return select_rows(tokens[-1], lambda leaf: copy_tokens(routing, leaf[0], copies.native)[None])
+
+
 def _pending(product: RecipeProduct) -> Pending | None:
     """The plain operand beside a stored one, if a kernel could rotate or quantize it."""
     params = product.params
@@ -175,11 +187,15 @@ def result_types(product: RecipeProduct) -> list[Aval]:
     return [rules.result_type((shape[0], shape[m_axis], w.shape[n_axis]), dtype) for w in weights]
 
 
-def _gate(source: ServedGate, params: RecipeParams) -> RecipeProduct:
-    """The product before the one that has these `params`."""
+def _gate(source: ServedGate, down: RecipeProduct) -> RecipeProduct:
+    """The product before `down`."""
     (gate, up), epilogue = source.weights, Epilogue(activation=source.activation, gated=True)
-    params = dataclasses.replace(params, dtype=source.x.dtype)
-    return RecipeProduct(Operand(source.x), gate, None, None, params, (up,), epilogue)
+    params = dataclasses.replace(down.params, dtype=source.x.dtype)
+    rows, quantized = source.x, None
+    if source.routing is not None and down.groups is not None:
+        copies = Copies(source.x[0], source.routing, None, params.implementation != planner.XLA)
+        (rows,), quantized = copies.values(), quantized_once(params, copies, down.groups)
+    return RecipeProduct(Operand(rows), gate, down.groups, None, params, (up,), epilogue, quantized)
 
 
 def _lower(target: Target, *leaves: jax.Array, tree: Tree, layouts: Layouts) -> Sequence[jax.Array]:
@@ -187,7 +203,7 @@ def _lower(target: Target, *leaves: jax.Array, tree: Tree, layouts: Layouts) -> 
         product: RecipeProduct = tree.unflatten(leaves)
         quantized, implementation = forward(product)[0], product.implementation
         if isinstance(product.source, ServedGate) and not product.params.joins_batch:
-            gate = forward(_gate(product.source, product.params))[0]
+            gate = forward(_gate(product.source, product))[0]
             quantized = with_hidden_from(target, gate, quantized, implementation)
         return dot.run_product(target, quantized, implementation)
 

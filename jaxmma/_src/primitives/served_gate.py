@@ -16,16 +16,21 @@ from jaxmma._src.backends.kernel import Fusion, Variant
 from jaxmma._src.backends.target import Target
 from jaxmma._src.core.operand import Operand
 from jaxmma._src.core.product import Product
+from jaxmma._src.core.routing import Routing
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class ServedGate:
-    """`activation(x @ gate) * (x @ up)` in bfloat16, for stored weights. All are canonical."""
+    """`activation(x @ gate) * (x @ up)` in bfloat16, for stored weights. All are canonical.
+
+    With a `routing`, they are experts, and x has the tokens that their rows are copied from.
+    """
 
     x: jax.Array
     weights: Sequence[Operand]
     activation: str = dataclasses.field(metadata={"static": True})
+    routing: Routing | None = None
 
 
 def with_hidden_from(

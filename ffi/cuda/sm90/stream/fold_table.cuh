@@ -15,12 +15,22 @@ struct FoldTable {
       : low(down < kWindow ? 0x6C686000 - down * 0x08080800 : 0),
         high(down < kWindow ? 0x7C787470 - down * 0x08080808 : 0) {}
 
+  __device__ __forceinline__ static FoldTable within_window(uint32_t down) {
+    __builtin_assume(down < kWindow);
+    return FoldTable(down);
+  }
+
   // Eight elements, in nine instructions.
   __device__ __forceinline__ uint2 look_up(uint32_t word) const {
     const uint32_t magnitudes = word & 0x77777777, even = word * 16;
     return {ptx::prmt(low, high, magnitudes) | (ptx::prmt(even, word, 0x5140) & 0x80808080),
             ptx::prmt(low, high, ptx::high_half(magnitudes)) |
                 (ptx::prmt(even, word, 0x7362) & 0x80808080)};
+  }
+
+  __device__ __forceinline__ uint4 look_up(uint32_t first, uint32_t second) const {
+    const uint2 a = look_up(first), b = look_up(second);
+    return {a.x, a.y, b.x, b.y};
   }
 };
 

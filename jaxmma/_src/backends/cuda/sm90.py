@@ -33,6 +33,8 @@ from jaxmma._src.core.product import Product, Side, Tolerance
 
 _FOLDED_ROW_FLOATS = 5  # A row's summary and its scale.
 _XLA_PASS = 2  # The microseconds that one of its kernels takes to start.
+_FOLDING_SLOWDOWN = 1.15  # Of a GEMM that folds its stages.
+_SCANNED_WEIGHTS = 27e6  # In a microsecond, by the pass over their scales.
 NOT_HIGHEST = "FP8 tensor cores keep about 13 bits, too few for precision='highest'"
 
 
@@ -159,14 +161,19 @@ def is_mxfp8_layer(product: Product) -> bool:
 
 
 def folds_layer(product: Product) -> bool:
-    """Whether a dense layer's weights are MXFP4, and fit the same GEMM once they are folded."""
+    """Whether a layer's weights are MXFP4, and fit the same GEMM once they are folded."""
 
     def is_mxfp4(w: Operand) -> bool:
         return w.element is Element.E2M1 and is_mx(w) and w.post_scale is None
 
     # The streaming kernel must be able to take over.
     can_stream = shares_activations(product) and roles_refusal(product.as_one()) is None
-    return product.groups is None and can_stream and _fits_fp8_layer(product, is_mxfp4)
+    return can_stream and _fits_fp8_layer(product, is_mxfp4)
+
+
+def folds_stages(product: Product) -> bool:
+    """Whether they are experts, which the GEMM folds as it reads them."""
+    return product.groups is not None and folds_layer(product)
 
 
 def call_tiled_layer(
@@ -304,6 +311,9 @@ def microseconds(product: Product, sms: int) -> float:
         return sum(microseconds(part, sms) for part in parts) + activating * bool(
             product.epilogue.activation
         )
+    if folds_stages(product):
+        gemm = _FOLDING_SLOWDOWN * tiles.microseconds(product, 1, sms, [tiles.FOLDING])
+        return _passes(product, [], 1, 11) + math.prod(product.rhs.shape) / _SCANNED_WEIGHTS + gemm
     if not SM90_FP8.refusal(product):
         widened, size, fixed = list[Operand](), 1, 4
     elif shares_scales(product):
@@ -312,8 +322,13 @@ def microseconds(product: Product, sms: int) -> float:
         widened, size, fixed = list(_folded(product)), 1, 11
     else:
         widened, size, fixed = [each for each in product.operands if not each.is_plain], 2, 6
+    gemm = tiles.microseconds(product, size, sms, tiles.available(product))
+    return _passes(product, widened, size, fixed) + gemm
+
+
+def _passes(product: Product, widened: Sequence[Operand], size: int, fixed: float) -> float:
+    """Those that quantize, and that widen some operands to elements of this size."""
     moved = sum(each.data.size + size * math.prod(each.shape) for each in widened)
     if product.pending is not None:
         moved += product.pending.values.size * (product.pending.values.dtype.itemsize + 1)
-    passes = fixed + moved / tiles.BYTES_PER_MICROSECOND
-    return passes + tiles.microseconds(product, size, sms)
+    return fixed + moved / tiles.BYTES_PER_MICROSECOND

@@ -24,6 +24,9 @@ class Tile(NamedTuple):
         return _ROWS * self.cluster
 
 
+FOLDING = Tile(256, 1)  # The only one whose stages can be folded.
+
+
 def available(product: Product, column_scales: bool = False) -> list[Tile]:
     """The tiles that are compiled for a product."""
     if product.groups is None:
@@ -71,9 +74,9 @@ def choose_for_layer(product: Product, target: Target) -> Tile:
     return choose(for_layer(product), product.as_one(), 1, target.sms)
 
 
-def microseconds(product: Product, element_bytes: int, sms: int) -> float:
+def microseconds(product: Product, element_bytes: int, sms: int, tiles: Sequence[Tile]) -> float:
     """The estimated time with the best tile, on an H100 at its power limit."""
     steps = ceil_div(products.likely_k(product) * element_bytes, 128)
-    cycles = min(_cycles(tile, product, steps, sms) for tile in available(product))
+    cycles = min(_cycles(tile, product, steps, sms) for tile in tiles)
     read = element_bytes * sum(math.prod(operand.shape) for operand in product.operands)
     return max(cycles / _CYCLES_PER_MICROSECOND[element_bytes], 4 + read / BYTES_PER_MICROSECOND)
