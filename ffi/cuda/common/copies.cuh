@@ -3,6 +3,7 @@
 
 #include "cuda/common/floats.cuh"
 #include "cuda/common/routing.h"
+#include "cuda/common/tile_order.h"
 
 namespace jaxmma {
 
@@ -12,9 +13,8 @@ struct CopiedTile {
 
   // The CTA's tile, as numbered row by row. CTAs go down one band of tiles, and then the next.
   __device__ static uint32_t number(uint32_t down, uint32_t across, uint32_t band) {
-    const uint32_t left = blockIdx.x / (down * band) * band, in_band = blockIdx.x - left * down;
-    const uint32_t width = min(band, across - left);
-    return in_band / width * across + left + in_band % width;
+    const TilePlace transposed = place_in_bands(across, down, band, blockIdx.x);
+    return transposed.across * across + transposed.down;
   }
 
   __device__ static uint32_t own_row() { return threadIdx.x / kVectors * kRowsPerThread; }

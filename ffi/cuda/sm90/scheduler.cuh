@@ -3,6 +3,7 @@
 
 #include "cuda/common/accumulators.cuh"
 #include "cuda/common/launchers.h"
+#include "cuda/common/tile_order.h"
 
 namespace jaxmma::sm90 {
 
@@ -41,9 +42,7 @@ class Scheduler {
     const uint32_t down = kGrouped ? groups_.totals->m_tiles : down_;
     const uint32_t batch = kGrouped ? 0 : index / (down * across_),
                    in_matrix = index - batch * down * across_;
-    const uint32_t top = in_matrix / (band_ * across_) * band_, in_band = in_matrix - top * across_;
-    const uint32_t band_height = min(band_, down - top), column = in_band / band_height,
-                   row = top + in_band - column * band_height;
+    const auto [_, row, column] = place_in_bands(down, across_, band_, in_matrix);
     const auto [part, block] =
         Config::kLayer ? columns_.find(column) : BlockNumbers::Place{0, column};
     if constexpr (kGrouped) {

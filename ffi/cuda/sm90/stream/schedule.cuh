@@ -9,6 +9,7 @@
 // The CTA that has a tile's first step finishes it, and adds the others' sums in the order of K.
 #pragma once
 
+#include "cuda/common/tile_order.h"
 #include "cuda/ptx/tma.cuh"
 #include "cuda/sm90/stream/problem.h"
 #include "cuda/weight_only/work_tile.cuh"
@@ -82,9 +83,8 @@ class Schedule {
     const int batch = problem.product.batch == 1 ? 0 : tile / (across * down);
     uint32_t row_block = tile - batch * across * down, block = 0;
     if (down > 1) {
-      const uint32_t top = row_block / (kBand * across) * kBand, in_band = row_block - top * across;
-      const uint32_t height = min(kBand, down - top);
-      row_block = in_band / height, block = top + in_band % height;
+      const TilePlace place = place_in_bands(down, across, kBand, row_block);
+      row_block = place.across, block = place.down;
     }
     return {batch,
             batch,
