@@ -1,5 +1,6 @@
 """docs/hardware.md says how each layer runs on each GPU. A failure shows the right row."""
 
+import contextlib
 import functools
 import pathlib
 
@@ -107,7 +108,10 @@ def test_training(routes, layer, recipe):
         return function(*operands, *rest, recipe=recipe).sum()
 
     step = jax.value_and_grad(jax.jit(loss))
-    cells = (routes(gpu, recipe, step, operands, rest) for gpu in GPUS)
+    quantizes_slowly = layer is moe and recipe in ("fp8_row", "fp8_tensor")
+    warns = pytest.warns(jaxmma.SlowPathWarning, match="scales of their own")
+    with warns if quantizes_slowly else contextlib.nullcontext():
+        cells = [routes(gpu, recipe, step, operands, rest) for gpu in GPUS]
     assert_listed(f"`{layer.__name__}`", f'`"{recipe}"`', *cells)
 
 

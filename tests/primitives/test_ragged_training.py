@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ import groups
 import jaxmma
 import layers
 import machine
+from abstract import abstract
 from groups import awkward_sizes
 from jaxmma import Recipe, ragged_scaled_dot
 from jaxmma.diagnostics import count_rescues
@@ -269,3 +271,22 @@ def test_the_checkpoint_policy_saves_the_product(recipe):
         return str(jax.make_jaxpr(jax.grad(lambda x: layer(x).sum()))(x)).count("jaxmma_scaled_dot")
 
     assert products(jaxmma.scaled_dots_saveable) == products(None) - 1
+
+
+@pytest.mark.parametrize(
+    ("recipe", "rows", "warns"),
+    [
+        ("fp8_row", 4096, True),
+        ("fp8_tensor", 4096, True),
+        ("fp8_row", 4095, False),
+        ("fp8_fast", 4096, False),
+    ],
+)
+def test_scales_that_span_a_large_group_warn(recipe, rows, warns):
+    def loss(w, x):
+        return jaxmma.ragged_scaled_dot(x, w, np.int32([9, 70]), recipe=recipe).sum()
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", jaxmma.SlowPathWarning)
+        jax.eval_shape(jax.grad(loss), abstract((2, 4096, 128)), abstract((rows, 4096)))
+    assert any("'fp8_fast'" in str(warning.message) for warning in caught) == warns

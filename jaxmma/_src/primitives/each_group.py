@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
+from jaxmma._src.backends import planner
 from jaxmma._src.core import codecs, formats
 from jaxmma._src.core.formats import Format, has_independent_rows
 from jaxmma._src.core.group_sums import over_m_tiles
@@ -15,6 +16,8 @@ from jaxmma._src.core.product import QuantizeSpec
 from jaxmma._src.primitives import gather
 from jaxmma._src.primitives.quantize import bind_quantize, leaf_types
 from jaxmma._src.primitives.rules import Aval, result_type
+
+_LARGE = 2**24  # Elements, whose passes take far longer than their launches.
 
 
 def result_types(shape: tuple[int, ...], groups: Groups, spec: QuantizeSpec) -> list[Aval]:
@@ -56,6 +59,11 @@ def quantize_along(
     axis, format = spec.axis, spec.format
     shares_scales = format.block[1] is None or formats.has_tensor_scale(format)
     whole = has_independent_rows(format) if axis == -1 else not shares_scales and seed is None
+    if format.block[1] is None and not whole and isinstance(x.size, int) and x.size >= _LARGE:
+        planner.warn_slow_path(
+            f"each expert's rows get {format} scales of their own, which takes several passes over "
+            "them; use a recipe with blocks, such as 'fp8_fast'"
+        )
     values = x if whole and axis == -1 else gather.pad_groups(groups, x[0])[None]
     if not whole:
         values = values.reshape(-1, ALIGNMENT, x.shape[2])
