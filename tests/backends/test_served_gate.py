@@ -108,3 +108,19 @@ def test_the_gate_runs_once_where_it_cannot_quantize(pretend_gpu, tokens, hidden
     assert not any(
         name.endswith("_hidden") and "sm90" in name for name in machine.handlers(program)
     )
+
+
+@pytest.mark.parametrize("mapped", [False, True])
+def test_experts_share_one_gate_among_a_stack_of_downs(pretend_gpu, mapped):
+    pretend_gpu()
+    gate, down = abstract((8, 2048, 4096), "mxfp4", 1), abstract((3, 8, 4096, 2048), "mxfp4", 2)
+
+    def layer(x, gate, downs, ids):
+        def own(down):
+            return moe(x, (gate, gate, down), ids)
+
+        return jax.vmap(own)(downs) if mapped else own(downs[0])
+
+    ids = jax.ShapeDtypeStruct((4096, 2), jnp.int32)
+    program = machine.lower_for_cuda(layer, abstract((4096, 2048)), gate, down, ids)
+    assert ("sm90_mx_fold_hidden" in machine.handlers(program)) != mapped

@@ -267,6 +267,14 @@ def test_a_pinned_kernel_that_cannot_serve_says_why(pretend_gpu):
         machine.lower_for_cuda(ragged_scaled_dot, *operands)
 
 
+@pytest.mark.parametrize("shape", ["8, 4096, n", "8, 128 * k, 64"])
+def test_export_of_few_rows_for_any_size_of_expert(shape):
+    w = jax.ShapeDtypeStruct(jax.export.symbolic_shape(shape), jnp.bfloat16)
+    x = jax.ShapeDtypeStruct((2, w.shape[1]), w.dtype)
+    export = jax.export.export(jax.jit(ragged_scaled_dot), platforms=["cuda"])
+    assert export(x, w, np.zeros(8, np.int32)).out_avals[0].shape == (2, w.shape[2])
+
+
 def test_export_for_any_number_of_rows():
     x, w, _ = groups.operands(2, 6, 8, 32)
     run = jax.jit(lambda x, w, sizes: ragged_scaled_dot(x, w, sizes, recipe="mxfp8"))

@@ -7,6 +7,7 @@ import pytest
 
 WITHOUT_A_MESH = {
     "test_an_exported_layer_runs",  # JAX cannot call a symbolic shape under an Explicit mesh.
+    "test_export_of_few_rows_for_any_size_of_expert",
     "test_export_for_any_number_of_rows",
     "test_export_for_any_number_of_tokens",
     "test_under_vmap_and_export",

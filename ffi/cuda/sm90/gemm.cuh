@@ -1,5 +1,6 @@
 // The Hopper GEMM for FP8 or bfloat16 operands. CTAs are persistent. A producer thread fills a
 // ring of stages, each 128 bytes of K, by TMA, and two consumer warpgroups multiply them.
+// For MXFP4 experts, stage_fold.cuh takes the place of that thread.
 #pragma once
 
 #include <algorithm>

@@ -23,7 +23,7 @@ class Fusion:
       choose: The fastest of those, if the kernel's own choice is not to decide.
       slower: Likewise in place of the kernel's own, which sees only `as_one`.
       run_quantizing: As `run` for a gate in bfloat16, whose N is a multiple of 16. It returns
-        the codes and the scales of the result in fp8_1x128.
+        the codes and the scales of the result in fp8_1x128. Rows of no group stay unwritten.
     """
 
     accepts: Callable[[Product], bool]

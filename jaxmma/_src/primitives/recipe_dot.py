@@ -253,6 +253,10 @@ def _batch(
         results = bind_recipe_dots(dataclasses.replace(product, seed=seed))
         return results, [None] * len(results)
 
+    if isinstance(product.source, ServedGate) and not lhs.is_mapped:  # One gate serves them all.
+        own, tree = jax.tree.flatten(dataclasses.replace(product, source=None))
+        return _batch(own, axes[: len(own)], mesh_axes, tree=tree, layouts=layouts)
+
     if params.joins_batch:
         steps = functools.partial(_with_batch_joined, tree=tree)
         return rules.batch_through(steps, args, axes, mesh_axes, layouts)

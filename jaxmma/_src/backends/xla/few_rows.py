@@ -45,6 +45,8 @@ def sum_along_k(product: Product) -> jax.Array:
 
 def _pieces(sums: int, k: int) -> int:
     """Of K. XLA gives one CTA all the terms of a strip of sums, and few strips leave SMs idle."""
+    if not (isinstance(sums, int) and isinstance(k, int)):  # Under jax.export.
+        return 1
     pieces = 1
     while pieces * sums < _SUMS_AT_ONCE and k % (2 * pieces) == 0 and k > pieces * _LONG_PIECE:
         pieces *= 2
