@@ -231,7 +231,7 @@ def _with_layer_times(speedups: Callable[[Sequence[Race]], str], races: Sequence
             _widest_spread([race], timing.name),
             _peak_gib(timing),
         ]
-        for race in races
+        for race in sorted(races, key=lambda race: race.shape[0])
         for timing in race.timings
     ]
     header = ["tokens x width x hidden", "case", "time", "spread", "peak GiB"]
